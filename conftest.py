@@ -1,0 +1,15 @@
+"""Eight virtual CPU devices for every test, and skips for tests whose hardware or plugin is absent."""
+
+import importlib.util
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA card")
+    if item.get_closest_marker("h100") and not importlib.util.find_spec("jax_cuda13_plugin"):
+        pytest.skip("needs jax[cuda13]")

@@ -1,0 +1,1 @@
+"""Dtypes, devices, tree paths and the policy: what every other layer shares."""

@@ -1,0 +1,1 @@
+"""The transform: trace, flatten, recognise, decide, emit."""
