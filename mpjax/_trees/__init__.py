@@ -1,0 +1,1 @@
+"""Pure functions on pytrees: checks, casts, moves and batches."""
