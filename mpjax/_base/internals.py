@@ -1,0 +1,88 @@
+"""Every private or version-dependent part of JAX that mpjax touches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax._src import effects
+from jax._src.core import NamedAxisEffect
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax._src.source_info_util import Scope, user_frame
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+
+# JAX's public cuDNN attention binds the keys, which partition themselves; the values are the bare kernels.
+CUDNN_FORWARD: Primitive = cudnn._dot_product_attention_fwd_p_wrapper
+CUDNN_KERNELS: dict[Primitive, Primitive] = {
+    CUDNN_FORWARD: cudnn._dot_product_attention_fwd_p,
+    cudnn._dot_product_attention_bwd_p_wrapper: cudnn._dot_product_attention_bwd_p,
+}
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr and its constants. Closed and open jaxprs are two classes in jax 0.10 and one after it."""
+    return (jaxpr.jaxpr, list(jaxpr.consts)) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, [])
+
+
+def closed_like(closed: ClosedJaxpr, model: Any) -> Any:
+    """`closed` in the form, closed or open, that `model` has."""
+    return closed if isinstance(model, ClosedJaxpr) else closed.jaxpr
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """The numbers of a scan's constant and carried operands."""
+    if "num_carry" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carried, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
+    return len(list(constants)), len(list(carried))
+
+
+def scopes(eqn: Any) -> list[str]:
+    """The named scopes around an equation, outermost first."""
+    return [entry.name for entry in eqn.source_info.name_stack.stack if isinstance(entry, Scope)]
+
+
+def transforms(eqn: Any) -> set[str]:
+    """The transformations ("jvp", "transpose", "vmap") that produced an equation."""
+    return {entry.name for entry in eqn.source_info.name_stack.stack if not isinstance(entry, Scope)}
+
+
+def user_line(eqn: Any) -> tuple[str, int] | None:
+    """The innermost file and line outside JAX that led to an equation."""
+    frame = user_frame(eqn.source_info.traceback)
+    return frame and (frame.file_name, frame.start_line)
+
+
+def has_side_effects(eqn: Any) -> bool:
+    """Whether an equation does more than compute its results. Naming a mesh axis does not count."""
+    return any(not isinstance(effect, NamedAxisEffect) for effect in eqn.effects)
+
+
+def can_checkpoint(eqn: Any) -> bool:
+    """Whether an equation's effects are allowed under both `jax.custom_jvp` and `jax.checkpoint`."""
+    allowed = effects.custom_derivatives_allowed_effects, effects.remat_allowed_effects
+    return not any(kind.filter_not_in(eqn.effects) for kind in allowed)
+
+
+def varying_axes(x: Any) -> frozenset[Any]:
+    """The `shard_map` axes along which a value differs."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def is_partitioned(context: Any) -> bool:
+    """Whether XLA will split the program that is being lowered among several devices."""
+    axes = context.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        return any(size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items())
+    return getattr(axes, "num_devices", 1) > 1
+
+
+def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Registers `rule(args, dims, **params) -> (results, dims)` for `jax.vmap`."""
+
+    def batch(_: Any, args: Any, dims: Any, **params: Any) -> Any:
+        if any(dim is not None for dim in dims):
+            return rule(args, dims, **params)
+        results = primitive.bind(*args, **params)
+        return results, [None] * len(results) if primitive.multiple_results else None
+
+    jax.interpreters.batching.fancy_primitive_batchers[primitive] = batch

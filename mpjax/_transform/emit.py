@@ -1,0 +1,79 @@
+"""Runs a plan, under whatever transformations the caller has applied."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from mpjax._base.internals import closed_like
+from mpjax._transform import custom_rules, nested
+from mpjax._transform.graph import Step, as_written, evaluate
+from mpjax._transform.plan import Plan
+from mpjax._transform.product import Stock, rounded_product, stock_of
+from mpjax._transform.storage import with_chosen_storage
+
+
+def emit(plan: Plan, *args: Any) -> list[Any]:
+    """Computes the outputs of the planned program."""
+    compute = functools.partial(evaluate, plan.graph, run=functools.partial(run_step, plan))
+    if plan.rounds and not plan.site.checkpointed:
+        return with_chosen_storage(compute, plan.graph, plan.site, args)
+    return compute(args)
+
+
+def run_step(plan: Plan, step: Step, args: Sequence[Any]) -> Sequence[Any]:
+    """Runs one step of a plan."""
+    if (decision := plan.decisions.get(step)) and decision.rounding:
+        result = rounded_product(Stock.of(step), decision.rounding, *args)
+        return [result.astype(step.outvars[0].aval.dtype)]
+    children = plan.children.get(step, ())
+    if not any(child.rounds for child in children):
+        return as_written(step, args)
+    name, params = step.primitive.name, step.params
+    if name == "custom_jvp_call":
+        return custom_rules.with_jvp(step, children[0], emit)(*args)
+    if name == "custom_vjp_call":
+        return custom_rules.with_vjp(step, children[0], emit)(*args)
+    if name == "shard_map":
+        return jax.shard_map(
+            lambda *shards: tuple(emit(children[0], *shards)),
+            mesh=params["mesh"],
+            in_specs=tuple(params["in_specs"]),
+            out_specs=tuple(params["out_specs"]),
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )(*args)
+    return as_written(step.replace(params=_with_bodies(step, children)), args)
+
+
+def _with_bodies(eqn: Step, children: Sequence[Plan]) -> dict[str, Any]:
+    """The equation's parameters with only its programs replaced. Their signatures do not change."""
+    params, bodies = dict(eqn.params), nested.bodies(eqn)
+    jaxprs = [closed_like(_traced(c), b.jaxpr) if c.rounds else b.jaxpr for b, c in zip(bodies, children)]
+    if "branches" in params:
+        params["branches"] = tuple(jaxprs)
+    else:
+        params.update({body.param: jaxpr for body, jaxpr in zip(bodies, jaxprs)})
+    if params.get("policy"):
+        params["policy"] = _SeesStockProducts(params["policy"])
+    return params
+
+
+def _traced(plan: Plan) -> Any:
+    if not plan.jaxpr:
+        plan.jaxpr = jax.make_jaxpr(functools.partial(emit, plan))(*(var.aval for var in plan.graph.inputs))
+    return plan.jaxpr
+
+
+@dataclasses.dataclass(frozen=True)
+class _SeesStockProducts:
+    """A checkpoint policy, such as `dots_saveable`, that is shown each rounded product as the stock one."""
+
+    policy: Callable[..., Any]
+
+    def __call__(self, primitive: Any, *avals: Any, **params: Any) -> Any:
+        if stock := stock_of(primitive, params):
+            return self.policy(stock.primitive, *avals, **dict(stock.params))
+        return self.policy(primitive, *avals, **params)

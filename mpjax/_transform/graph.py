@@ -1,0 +1,146 @@
+"""A flat program, and the loop that runs one."""
+
+import dataclasses
+import functools
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import Literal, Primitive, Var
+
+from mpjax._base.internals import has_side_effects
+
+Atom = Var | Literal
+Step = Any  # a JaxprEqn or a Rewrite
+
+REWRITE = Primitive("rewrite")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rewrite:
+    """A function that stands in a graph for the equations which computed `outvars`."""
+
+    apply: Callable[..., Sequence[Any]]
+    invars: Sequence[Atom]
+    outvars: Sequence[Var]
+    source_info: Any
+    ctx: Any
+    primitive = REWRITE
+    effects = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """Steps in an order in which they can run."""
+
+    inputs: Sequence[Var]
+    steps: Sequence[Step]
+    outputs: Sequence[Atom]
+    constants: dict[Var, Any]
+
+    @functools.cached_property
+    def _producers(self) -> dict[Var, Step]:
+        return {var: step for step in self.steps for var in step.outvars}
+
+    @functools.cached_property
+    def _consumers(self) -> dict[Var, list[Step]]:
+        found = defaultdict(list)
+        for step in self.steps:
+            for var in dict.fromkeys(variables(step.invars)):
+                found[var].append(step)
+        return found
+
+    @functools.cached_property
+    def returned(self) -> frozenset[Var]:
+        """The variables among the outputs."""
+        return frozenset(variables(self.outputs))
+
+    def producer(self, atom: Atom, *names: str) -> Step | None:
+        """The step that computes `atom`, provided that its primitive is one of `names`, if any are given."""
+        step = self._producers.get(atom) if isinstance(atom, Var) else None
+        return step if step is None or not names or step.primitive.name in names else None
+
+    def consumers(self, var: Var) -> Sequence[Step]:
+        """The steps that read `var`."""
+        return self._consumers.get(var, ())
+
+    def only_consumer(self, var: Var) -> Step | None:
+        """The step that reads `var`, if nothing else needs it."""
+        steps = self.consumers(var)
+        return steps[0] if len(steps) == 1 and var not in self.returned else None
+
+    def pruned(self) -> "Graph":
+        """Without the steps that neither an output nor an effect needs."""
+        live, steps = set(self.returned), []
+        for step in reversed(self.steps):
+            if has_side_effects(step) or not live.isdisjoint(step.outvars):
+                steps.append(step)
+                live.update(variables(step.invars))
+        return dataclasses.replace(self, steps=steps[::-1])
+
+    def rewritten(self, rewrites: Iterable[Rewrite]) -> "Graph":
+        """With each rewrite in place of the producers of its results, and what that leaves unused removed."""
+        replacement = {var: rewrite for rewrite in rewrites for var in rewrite.outvars}
+        if not replacement:
+            return self
+        steps = dict.fromkeys(replacement.get(step.outvars[0], step) if step.outvars else step for step in self.steps)
+        return dataclasses.replace(self, steps=_in_order(list(steps))).pruned()
+
+
+def _in_order(steps: list[Step]) -> list[Step]:
+    """Delays the steps whose operands come later. Steps with side effects keep their order."""
+    position = {var: i for i, step in enumerate(steps) for var in step.outvars}
+    waiting, followers, last_effect = [], defaultdict(list), []
+    for i, step in enumerate(steps):
+        before = {position[var] for var in variables(step.invars) if var in position}
+        if has_side_effects(step):
+            before.update(last_effect)
+            last_effect = [i]
+        waiting.append(len(before))
+        for j in before:
+            followers[j].append(i)
+    ready, ordered = [i for i, n in enumerate(waiting) if not n], []
+    while ready:
+        i = heapq.heappop(ready)
+        ordered.append(steps[i])
+        for j in followers[i]:
+            waiting[j] -= 1
+            if not waiting[j]:
+                heapq.heappush(ready, j)
+    assert len(ordered) == len(steps), "a rewrite depends on its own result"
+    return ordered
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    """The atoms that are not literals."""
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def as_written(step: Step, args: Sequence[Any]) -> Sequence[Any]:
+    """Runs one step unchanged."""
+    if isinstance(step, Rewrite):
+        return step.apply(*args)
+    results = step.primitive.bind(*args, **step.primitive.get_bind_params(step.params))
+    return results if step.primitive.multiple_results else [results]
+
+
+def evaluate(
+    graph: Graph, args: Sequence[Any], run: Callable[[Step, Sequence[Any]], Sequence[Any]] = as_written
+) -> list[Any]:
+    """Runs `graph`, each step under its own traceback and name scope so that errors and profiles point at the user."""
+    values = graph.constants | dict(zip(graph.inputs, args, strict=True))
+
+    def read(atom: Atom) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    outer = source_info_util.current_name_stack()
+    for step in graph.steps:
+        source = step.source_info
+        with source_info_util.user_context(source.traceback, name_stack=outer + source.name_stack), step.ctx.manager:
+            values.update(zip(step.outvars, run(step, [read(atom) for atom in step.invars]), strict=True))
+        for var in variables(step.invars):  # an eager run frees each array after its last use
+            if graph.consumers(var)[-1] is step and var not in graph.returned:
+                values.pop(var, None)
+    return [read(atom) for atom in graph.outputs]

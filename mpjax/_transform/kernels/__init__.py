@@ -1,0 +1,3 @@
+Fusion = Miss = object
+def fuse(graph, facts, decisions, enabled):
+    return graph, [], []

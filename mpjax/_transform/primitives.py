@@ -1,0 +1,92 @@
+"""JAX primitives, by name, grouped by what the transform may assume of them. Any other runs as written."""
+
+import math
+from typing import Any
+
+from jax.extend.core import jaxprs_in_params
+
+from mpjax._base.internals import open_jaxpr
+
+# Tensor cores speed these up, so their operands are rounded.
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+
+# Each result element depends on the operands' elements at the same position, and costs a few instructions.
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type cos cosh div
+    eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne
+    neg not one_minus_square or pow reduce_precision rem round rsqrt select_n sign sin sinh sqrt square stop_gradient
+    sub tan tanh xor""".split()  # noqa: SIM905
+)
+
+# The value and its derivative pass through unchanged.
+ANNOTATIONS = frozenset({"copy", "name", "pvary", "reshard", "sharding_constraint"})
+
+# The same elements, in another shape or order.
+LAYOUT = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
+
+# Elements are picked or placed without arithmetic.
+MOVES = frozenset({"concatenate", "dynamic_slice", "pad", "rev", "slice", "split", "stack", "tile", "unstack"})
+
+# XLA folds these into the kernel that reads their result, so running them again is nearly free.
+FUSIBLE = ELEMENTWISE | ANNOTATIONS | LAYOUT | MOVES | {"iota"}
+
+# They magnify an operand's error by its condition number.
+ILL_CONDITIONED = frozenset(
+    """cholesky cholesky_update custom_linear_solve eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr
+    schur svd triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
+)
+
+# They turn an operand's absolute error into a relative one, or into another choice.
+MAGNIFYING = frozenset({"argmax", "argmin", "cos", "exp", "exp2", "sin", "top_k"})
+
+
+def is_product(eqn: Any) -> bool:
+    """Whether `eqn` is a stock product or one that already rounds."""
+    return eqn.primitive.name.removeprefix("rounded_") in PRODUCTS
+
+
+def is_elementwise(eqn: Any) -> bool:
+    """Whether `eqn` is elementwise, counting activations with a custom derivative, such as `relu`."""
+    if eqn.primitive.name in ("custom_jvp_call", "jit"):
+        return all(
+            is_elementwise(inner) or inner.primitive.name in ("broadcast_in_dim", "pvary")
+            for body in jaxprs_in_params(eqn.params)
+            for inner in open_jaxpr(body)[0].eqns
+        )
+    return eqn.primitive.name in ELEMENTWISE
+
+
+def size(atom: Any) -> int:
+    """The number of elements of a variable or literal."""
+    return count(getattr(atom.aval, "shape", ()))
+
+
+def count(dims: Any) -> int:
+    """The product of `dims`. A symbolic dimension, as under `jax.export`, is taken to be large."""
+    return math.prod(dim if isinstance(dim, int) else 1024 for dim in dims)
+
+
+def depth(eqn: Any) -> int:
+    """How many terms a product sums into each element of its result."""
+    if eqn.primitive.name == "conv_general_dilated":
+        kernel = eqn.invars[1].aval.shape
+        return count(kernel[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[1:])
+    (contracted, _), _ = dot_dimensions(eqn)
+    return count(eqn.invars[0].aval.shape[axis] for axis in contracted)
+
+
+def flops(eqn: Any) -> int:
+    """The multiplications and additions of a product."""
+    total = 2 * size(eqn.outvars[0]) * depth(eqn)
+    if eqn.primitive.name == "ragged_dot_general":
+        ragged = eqn.params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions[0]
+        if ragged in dot_dimensions(eqn)[0][0]:  # each group sums only its own stretch
+            return total // max(count(eqn.invars[2].aval.shape[-1:]), 1)
+    return total // count(eqn.params.get("lhs_dilation") or ())
+
+
+def dot_dimensions(eqn: Any) -> Any:
+    """The contracted and batch axes of a dot or a ragged dot."""
+    if eqn.primitive.name == "ragged_dot_general":
+        return eqn.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    return eqn.params["dimension_numbers"]

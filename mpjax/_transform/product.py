@@ -1,0 +1,201 @@
+"""The rounded product: a primitive that rounds its operands at the point of use.
+
+Plain casts around a dot would round a weight's gradient to half before it is summed, and `jax.custom_vjp` would
+lose forward mode. So each product has a twin that takes float32 operands and rounds them in its lowering. Its
+transpose and batching rules are read off the stock primitive's.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+from mpjax._base import internals
+from mpjax._base.dtypes import short_name
+from mpjax._transform import fp8
+from mpjax._transform.flatten import flatten
+from mpjax._transform.graph import Step, as_written, evaluate
+from mpjax._transform.primitives import PRODUCTS
+
+F32 = np.dtype(np.float32)
+
+# A float16 convolution whose result should be float32 is computed this many times too small, for range.
+_HEADROOM = 16.0
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rounding:
+    """How one product rounds.
+
+    Attributes:
+        half: The type of the operands.
+        result: The type in which the result leaves the kernel. Sums accumulate in float32 regardless.
+        half_gradients: For each operand, whether its gradient leaves the backward kernel in half.
+        fp8: The 8-bit types to which the operands are rounded further, if they are.
+        measured: For each 8-bit operand, whether its largest magnitude is the one passed after the operands. A
+            linear program cannot measure a tangent or cotangent, so the lowering does.
+        backward: Whether the product belongs to the backward pass.
+    """
+
+    half: np.dtype
+    result: np.dtype
+    half_gradients: tuple[bool, bool] = (False, False)
+    fp8: tuple[Any, Any] | None = None
+    measured: tuple[bool, ...] = (True, True)
+    backward: bool = False
+
+    def __repr__(self) -> str:
+        return f"{'fp8' if self.fp8 else short_name(self.half)}->{short_name(self.result)}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Stock:
+    """A stock product with its parameters."""
+
+    primitive: Primitive
+    params: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, eqn: Step) -> "Stock":
+        return cls(eqn.primitive, tuple((eqn.params | {"precision": None, "preferred_element_type": None}).items()))
+
+    def __call__(self, *operands: Any, **changes: Any) -> jax.Array:
+        return self.primitive.bind(*operands, **(dict(self.params) | changes))
+
+    def __repr__(self) -> str:
+        return str(dict(self.params).get("dimension_numbers", ""))
+
+
+def rounded_product(stock: Stock, rounding: Rounding, *operands: Any) -> jax.Array:
+    """`stock(*operands)` on rounded operands, with a result of type `rounding.result`."""
+    if rounding.fp8 and len(operands) == 2:
+        operands = (*operands, *map(fp8.magnitude, operands))
+    return _TWINS[stock.primitive.name].bind(*operands, stock=stock, rounding=rounding)
+
+
+def stock_of(primitive: Primitive, params: dict[str, Any]) -> Stock | None:
+    """The stock product behind an equation, if that is a rounded product."""
+    return params["stock"] if primitive in _TWINS.values() else None
+
+
+def _bind(stock: Stock, rounding: Rounding, *operands: Any) -> jax.Array:
+    return _TWINS[stock.primitive.name].bind(*operands, stock=stock, rounding=rounding)
+
+
+def _lower(a: Any, b: Any, *rest: Any, stock: Stock, rounding: Rounding, platform: str | None) -> jax.Array:
+    cuda = platform == "cuda"
+    if rounding.fp8 and fp8.is_available(cuda):
+        return fp8.matmul(stock, a, b, rest, rounding)
+    rest = () if rounding.fp8 else rest
+    if cuda and stock.primitive.name == "conv_general_dilated" and rounding.result != rounding.half:
+        # cuDNN has no float32 result for half operands: XLA would run the whole convolution in float32.
+        room = _HEADROOM if rounding.half == jnp.float16 and not rounding.backward else 1.0
+        return stock(a.astype(rounding.half), (b / room).astype(rounding.half)).astype(rounding.result) * room
+    result = stock(a.astype(rounding.half), b.astype(rounding.half), *rest, preferred_element_type=rounding.result)
+    if platform == "cpu" and rounding.result != rounding.half:
+        # XLA folds a following transpose into the dot, giving a mixed-type form that its CPU runtime cannot run.
+        return jax.lax.optimization_barrier(result)
+    return result
+
+
+def _abstract(a: Any, b: Any, *rest: Any, stock: Stock, rounding: Rounding) -> Any:
+    operands = [aval.update(dtype=rounding.half, weak_type=False) for aval in (a, b)]
+    params = dict(stock.params) | {"preferred_element_type": rounding.result}
+    return stock.primitive.abstract_eval(*operands, *(() if rounding.fp8 else rest), **params)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, stock: Stock, rounding: Rounding) -> tuple[Any, Any]:
+    a, b = (jnp.asarray(x).astype(rounding.half) for x in primals[:2])  # what the backward pass keeps is half
+    terms = []
+    for side, tangent in enumerate(tangents[:2]):
+        if not isinstance(tangent, ad.Zero):
+            linear = dataclasses.replace(rounding, measured=tuple(_with(rounding.measured, side, False)))
+            terms.append(_bind(stock, linear, *_with((a, b), side, tangent), *primals[2:]))
+    result = _bind(stock, rounding, a, b, *primals[2:])
+    return result, functools.reduce(jax.lax.add, terms) if terms else ad.Zero(jax.typeof(result).to_tangent_aval())
+
+
+def _with(items: Sequence[Any], index: int, item: Any) -> list[Any]:
+    return [*items[:index], item, *items[index + 1 :]]
+
+
+def _transpose(cotangent: Any, *operands: Any, stock: Stock, rounding: Rounding) -> list[Any]:
+    nothing = [None] * len(operands)
+    if isinstance(cotangent, ad.Zero):
+        return nothing
+    side = 0 if ad.is_undefined_primal(operands[0]) else 1
+    aval, known = operands[side].aval, jnp.asarray(operands[1 - side]).astype(rounding.half)
+    result = rounding.half if rounding.half_gradients[side] else np.dtype(aval.dtype)
+    backward, rest = Rounding(rounding.half, result, backward=True), operands[2:]
+    magnitudes: list[Any] = []
+    if rounding.fp8:  # a dot's transposes both take the cotangent first
+        formats, measured = (fp8.GRADIENT, fp8.FORWARD), (False, rounding.measured[1 - side])
+        backward = dataclasses.replace(backward, fp8=formats, measured=measured)
+        magnitudes, rest = [rest[1 - side]] * 2, ()
+    rule = _transposed(stock, side, aval.update(dtype=rounding.half, weak_type=False))
+    gradient = _reround(rule, backward, [cotangent.astype(rounding.half), known, *rest], magnitudes)
+    return _with(nothing, side, gradient.astype(aval.dtype))
+
+
+@functools.lru_cache(4096)
+def _transposed(stock: Stock, side: int, aval: Any) -> Callable[..., Any]:
+    def rule(cotangent: Any, known: Any, *rest: Any) -> Any:
+        return jax.linear_transpose(lambda x: stock(*_with((known, known), side, x), *rest), aval)(cotangent)[0]
+
+    return rule
+
+
+def _batch(operands: Sequence[Any], dims: Sequence[Any], *, stock: Stock, rounding: Rounding) -> tuple[Any, int]:
+    if rounding.fp8:  # cuBLASLt takes one scale a tensor, and each example needs its own
+        operands, dims, rounding = operands[:2], dims[:2], dataclasses.replace(rounding, fp8=None)
+    return _reround(_batched(stock, tuple(dims)), rounding, operands), 0
+
+
+@functools.lru_cache(4096)
+def _batched(stock: Stock, dims: tuple[Any, ...]) -> Callable[..., Any]:
+    return jax.vmap(lambda *operands: stock(*operands), dims)
+
+
+def _reround(rule: Callable[..., Any], rounding: Rounding, args: Sequence[Any], extra: Sequence[Any] = ()) -> Any:
+    """Runs `rule`, which moves axes around one stock product, with the twin in that product's place."""
+
+    def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
+        if step.primitive.name in PRODUCTS:
+            return [_bind(Stock.of(step), rounding, *operands, *extra)]
+        return as_written(step, operands)
+
+    avals = [jax.typeof(x) for x in args]
+    avals[:2] = [aval.update(dtype=rounding.half, weak_type=False) for aval in avals[:2]]
+    return evaluate(flatten(jax.make_jaxpr(rule)(*avals)), args, run)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("stock", "rounding"))
+def _eager(*operands: Any, stock: Stock, rounding: Rounding) -> jax.Array:
+    return _bind(stock, rounding, *operands)
+
+
+def _implementation(*operands: Any, **params: Any) -> jax.Array:
+    with jax.disable_jit(False):
+        return _eager(*operands, **params)
+
+
+def _twin(name: str) -> Primitive:
+    twin = Primitive(f"rounded_{name}")
+    twin.def_impl(_implementation)
+    twin.def_effectful_abstract_eval(_abstract)
+    ad.primitive_jvps[twin] = _jvp
+    ad.primitive_transposes[twin] = _transpose
+    internals.define_batching(twin, _batch)
+    for platform in (None, "cpu", "cuda"):
+        lowering = mlir.lower_fun(functools.partial(_lower, platform=platform), multiple_results=False)
+        mlir.register_lowering(twin, lowering, platform=platform)
+    return twin
+
+
+_TWINS = {name: _twin(name) for name in PRODUCTS}

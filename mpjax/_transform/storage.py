@@ -1,0 +1,79 @@
+"""Stores little for the backward pass, and recomputes the cheap work in between.
+
+JAX linearizes the program, which shows exactly the values that its derivative reads. `cut` chooses the cheapest set
+from which those follow, and the linear part then runs under `jax.checkpoint`, behind the steps that rebuild them.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Var
+
+from mpjax._base.internals import can_checkpoint
+from mpjax._transform.cut import choose_saved
+from mpjax._transform.flatten import flatten
+from mpjax._transform.graph import Graph, evaluate, variables
+from mpjax._transform.plan import Site
+from mpjax._transform.subsets import of_some, pick, put
+
+
+def with_chosen_storage(
+    compute: Callable[[Sequence[Any]], list[Any]], graph: Graph, site: Site, args: Sequence[Any]
+) -> list[Any]:
+    """`compute(args)`, the emitted form of `graph`, with the same derivative from fewer stored bytes."""
+    if not all(map(can_checkpoint, graph.steps)):
+        return compute(args)
+
+    def run(*args: Any) -> list[Any]:
+        return compute(args)
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        active = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+        def linearized(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+            results, linear = jax.linearize(of_some(run, primals, active), *pick(primals, active))
+            return results, linear(*tangents)
+
+        joint = flatten(jax.make_jaxpr(linearized)(primals, pick(tangents, active)))
+        return _run_apart(joint, site, primals, pick(tangents, active))
+
+    fun = jax.custom_jvp(run)
+    fun.defjvp(rule, symbolic_zeros=True)
+    return fun(*args)
+
+
+def _run_apart(joint: Graph, site: Site, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Runs a graph from primals and tangents to results and their tangents, in a forward and a linear part."""
+    inputs, tangent_inputs = joint.inputs[: len(primals)], joint.inputs[len(primals) :]
+    results, result_tangents = joint.outputs[: len(joint.outputs) // 2], joint.outputs[len(joint.outputs) // 2 :]
+
+    is_linear, known_steps, linear_steps = set(tangent_inputs), [], []
+    for step in joint.steps:
+        if is_linear.isdisjoint(variables(step.invars)):
+            known_steps.append(step)
+        else:
+            linear_steps.append(step)
+            is_linear.update(step.outvars)
+    read = dict.fromkeys(var for step in linear_steps for var in variables(step.invars) if var not in is_linear)
+    forward = Graph(inputs, known_steps, results, joint.constants)
+
+    carried = range(site.fixed, site.fixed + (site.carried or 0))
+    held = {var for i, var in enumerate(inputs) if i < site.fixed or not (i in carried or site.inputs[i].activation)}
+    saved, rebuilt = choose_saved(forward, list(read), held, fixed=set(inputs[: site.fixed]))
+    values = evaluate(dataclasses.replace(forward, outputs=[*results, *saved]).pruned(), primals)
+
+    nonzero = [i for i, atom in enumerate(result_tangents) if isinstance(atom, Var) and atom in is_linear]
+    linear = Graph([*saved, *tangent_inputs], [*rebuilt, *linear_steps], pick(result_tangents, nonzero), joint.constants)
+    # Outside a loop XLA would merge the rebuilt values with the forward pass's, and so store them after all.
+    fenced = [] if site.carried is not None else [i for i, var in enumerate(saved) if var not in held]
+
+    def run_linear(saved: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        saved = put(saved, fenced, map(jax.lax.optimization_barrier, pick(saved, fenced)))
+        return evaluate(linear, [*saved, *tangents])
+
+    found = jax.checkpoint(run_linear, prevent_cse=False)(values[len(results) :], tangents)
+    zeros = [SymbolicZero(jax.typeof(value).to_tangent_aval()) for value in values[: len(results)]]
+    return values[: len(results)], put(zeros, nonzero, found)

@@ -1,0 +1,33 @@
+"""Refuses float16 backward passes that have no loss scale, whose small gradients would vanish without a sign."""
+
+from typing import Any, NoReturn
+
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+_HOW = (
+    "Use mpjax.train_step, or mpjax.value_and_grad(fun, 'f16')(..., loss_scale=mpjax.LossScale()), or the 'bf16' "
+    "policy, which needs no scale. If you scale the loss yourself, pass scaled=True to autocast."
+)
+
+
+def refuse(what: str) -> NoReturn:
+    """Raises the error for a backward pass without a scale."""
+    raise ValueError(f"{what} under the 'f16' policy needs a loss scale, or small gradients round to zero. {_HOW}")
+
+
+def forward_only(x: Any) -> Any:
+    """The identity, whose transpose raises."""
+    return _forward_only.bind(x)
+
+
+def _transpose(cotangent: Any, _: Any) -> list[Any]:
+    return [None] if isinstance(cotangent, ad.Zero) else refuse("autocast: reverse-mode differentiation")
+
+
+_forward_only = Primitive("forward_only")
+_forward_only.def_impl(lambda x: x)
+_forward_only.def_abstract_eval(lambda x: x)
+ad.deflinear2(_forward_only, _transpose)
+batching.defvectorized(_forward_only)
+mlir.register_lowering(_forward_only, lambda _, x: [x])
