@@ -1,5 +1,6 @@
 """Automatic mixed precision for JAX."""
 
+from mpjax import conv
 from mpjax._base.errors import CheckError
 from mpjax._base.policy import Policy
 from mpjax._transform.autocast import autocast, full_precision
@@ -17,6 +18,7 @@ __all__ = [
     "autocast",
     "check_batch_sizes",
     "check_params",
+    "conv",
     "full_precision",
     "pad_batch",
     "to",

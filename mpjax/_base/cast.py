@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jax import lax
 
-from mpjax._base.devices import in_host_memory
+from mpjax._base.devices import in_host_memory, runs_eagerly
 from mpjax._base.dtypes import is_float_dtype
 from mpjax._base.flat import Flat, is_concrete_type
 
 # One dispatch serves this many leaves. XLA's compile time grows faster than the program, so programs are capped.
-_LEAVES_PER_PROGRAM = 2048
+LEAVES_PER_PROGRAM = 2048
 
 
 def cast_tree(tree: Any, dtype: np.dtype) -> Any:
@@ -77,6 +77,17 @@ def by_placement(leaves: Sequence[Any]) -> list[tuple[Any, Sequence[int]]]:
     return [(sharding, indices) for (sharding, _), indices in groups.items()]
 
 
+@contextlib.contextmanager
+def where_it_is(leaf: jax.Array) -> Iterator[None]:
+    """Runs eager operations on the devices of `leaf`, whatever the default device and the current mesh are."""
+    with contextlib.ExitStack() as stack:
+        if not jax.sharding.get_abstract_mesh().empty and runs_eagerly():
+            stack.enter_context(jax.set_mesh(None))
+        if not leaf.committed:
+            stack.enter_context(jax.default_device(next(iter(leaf.sharding.device_set))))
+        yield
+
+
 def chunks(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
     """Yields consecutive parts of at most `size` items."""
     return (items[start : start + size] for start in range(0, len(items), size))
@@ -95,13 +106,14 @@ def _cast_distinct(leaves: Sequence[Any], dtype: np.dtype) -> list[Any]:
 def _cast_group(leaves: Sequence[Any], sharding: Any, dtype: np.dtype) -> list[Any]:
     if sharding is None:
         return [_cast_one(leaf, dtype) for leaf in leaves]
-    if in_host_memory(sharding):  # one at a time, since an offloaded tree may not fit its device
-        on_device = sharding.with_memory_kind("device")
-        return [jax.device_put(jax.device_put(leaf, on_device).astype(dtype), sharding) for leaf in leaves]
-    # A program whose inputs are all uncommitted would otherwise run on the default device.
-    stay = contextlib.nullcontext() if leaves[0].committed else jax.default_device(next(iter(sharding.device_set)))
-    with stay:
-        return list(itertools.chain(*(_convert(dtype)(*part) for part in chunks(leaves, _LEAVES_PER_PROGRAM))))
+    with where_it_is(leaves[0]):
+        if in_host_memory(sharding):  # one at a time, since an offloaded tree may not fit its device
+            on_device = sharding.with_memory_kind("device")
+            return [jax.device_put(jax.device_put(leaf, on_device).astype(dtype), sharding) for leaf in leaves]
+        results = list(itertools.chain(*(_convert(dtype)(*part) for part in chunks(leaves, LEAVES_PER_PROGRAM))))
+        if len(sharding.device_set) == 1:
+            return results
+        return [x if x.size else jax.device_put(x, sharding) for x in results]  # XLA replicates empty arrays
 
 
 def _cast_one(leaf: Any, dtype: np.dtype) -> Any:

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._base.cast import by_placement, chunks
+from mpjax._base.cast import LEAVES_PER_PROGRAM, by_placement, chunks, where_it_is
 from mpjax._base.devices import in_host_memory
 from mpjax._base.flat import Flat
 
 # Leaves of up to this many elements are joined and share a kernel. Larger ones are read where they lie.
 _SMALL = 2**14
-_OPERANDS = 256
-_LEAVES_PER_PROGRAM = 2048
+_MANY = 256
+_FLAGS = 64
 
 
 def all_finite(tree: Any) -> jax.Array:
@@ -53,12 +53,17 @@ def all_finite(tree: Any) -> jax.Array:
         elif in_host_memory(sharding):
             flags += [_finite(jax.device_put(leaf, sharding.with_memory_kind("device"))) for leaf in group]
         else:
-            flags += [_finite(*part) for part in chunks(group, _LEAVES_PER_PROGRAM)]
+            with where_it_is(group[0]):
+                flags += [_finite(*part) for part in chunks(group, LEAVES_PER_PROGRAM)]
     if not on_host or not flags:
         return jnp.asarray(on_host)
-    if len(flags) > 1 and not any(isinstance(flag, jax.core.Tracer) for flag in flags):
-        flags = jax.device_put(flags, flags[0].sharding)  # the groups may be on different devices
-    return functools.reduce(jnp.logical_and, flags)
+    if len(flags) == 1 or any(isinstance(flag, jax.core.Tracer) for flag in flags):
+        return functools.reduce(jnp.logical_and, flags)
+    widest = max(flags, key=lambda flag: (len(flag.sharding.device_set), flag.committed))
+    if any(flag.committed and flag.sharding != widest.sharding for flag in flags):
+        flags = jax.device_put(flags, widest.sharding)
+    with where_it_is(widest):
+        return functools.reduce(jnp.logical_and, flags)
 
 
 @functools.cache
@@ -74,29 +79,36 @@ def _finite_on_host(leaf: Any) -> bool:
 
 @jax.jit
 def _finite(*leaves: jax.Array) -> jax.Array:
-    parts: list[jax.Array] = []
-    small: dict[Any, list[jax.Array]] = {}
-    for leaf in leaves:
-        # The type tells that a leaf is on a mesh, but not whether the compiler will split it. Joining would gather it.
-        mesh = jax.typeof(leaf).sharding.mesh
-        if leaf.size > _SMALL or any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items()):
-            parts.append(leaf)
-        else:
-            small.setdefault(leaf.dtype, []).append(lax.reshape(leaf, (leaf.size,)))
-    parts += [lax.concatenate(part, 0) for group in small.values() for part in chunks(group, _OPERANDS)]
+    joined = {i for i, leaf in enumerate(leaves) if leaf.size <= _SMALL and not _on_mesh(leaf)}
+    # The types do not show `in_shardings`, so with several devices only the compile time of many leaves justifies it.
+    if jax.device_count() > 1 and len(joined) <= _MANY:
+        joined = set()
+    by_dtype: dict[Any, list[jax.Array]] = {}
+    for leaf in (leaves[i] for i in sorted(joined)):
+        by_dtype.setdefault(leaf.dtype, []).append(lax.reshape(leaf, (leaf.size,)))
+    parts = [leaf for i, leaf in enumerate(leaves) if i not in joined]
+    parts += [lax.concatenate(part, 0) for group in by_dtype.values() for part in chunks(group, _MANY)]
     flags = [_all(part) for part in parts]
     while len(flags) > 1:
-        flags = [_conjunction(part) for part in chunks(flags, _OPERANDS)]
+        flags = [_conjunction(part) for part in chunks(flags, _FLAGS)]
     return flags[0]
 
 
+def _on_mesh(leaf: jax.Array) -> bool:
+    """Tells whether the compiler may split this leaf among devices, in which case joining it would gather it."""
+    mesh = jax.typeof(leaf).sharding.mesh
+    return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
+
+
 def _all(x: jax.Array) -> jax.Array:
-    finite = jnp.isfinite(x) if jnp.iscomplexobj(x) else lax.is_finite(x)
-    return lax.reduce_and(finite, range(x.ndim))
+    axes = range(x.ndim)
+    if x.dtype == jnp.float32 and jax.default_backend() == "cpu":
+        # XLA's CPU backend would store a mask of the leaf's shape, but fuses this sum, which is either 0 or NaN.
+        return lax.is_finite(lax.reduce_sum(lax.sub(x, x), axes))
+    return lax.reduce_and(jnp.isfinite(x) if jnp.iscomplexobj(x) else lax.is_finite(x), axes)
 
 
 def _conjunction(flags: Sequence[jax.Array]) -> jax.Array:
     # Without the barrier XLA tries to fuse every reduction with the others, in time quadratic in their number.
-    return lax.reduce_and(
-        lax.concatenate([lax.reshape(flag, (1,)) for flag in lax.optimization_barrier(flags)], 0), (0,)
-    )
+    flags = lax.optimization_barrier(flags)
+    return lax.reduce_and(lax.concatenate([lax.reshape(flag, (1,)) for flag in flags], 0), (0,))

@@ -151,6 +151,10 @@ def _move(leaves: Sequence[Any], moves: dict[int, Any]) -> list[Any]:
     # A CPU device may adopt a NumPy buffer, and would then see later writes to it.
     arrays = [np.array(x) if isinstance(x := sources[key], np.ndarray) and _on_cpu(key[1]) else x for key in real]
     moved.update(zip(real, jax.device_put(arrays, [destination for _, destination in real])))
+    for key, x in moved.items():
+        # Inside jit, device_put does not bind the compiler on a mesh's automatic axes.
+        if isinstance(x, jax.core.Tracer) and isinstance(key[1], NamedSharding) and key[1].mesh.are_all_axes_auto:
+            moved[key] = jax.lax.with_sharding_constraint(x, key[1])
     return replaced(leaves, list(moves), [moved[key] for key in keys])
 
 
