@@ -1,8 +1,15 @@
 """Automatic mixed precision for JAX."""
 
+import importlib
+from typing import Any
+
 from mpjax import conv
 from mpjax._base.errors import CheckError
 from mpjax._base.policy import Policy
+from mpjax._training.info import Reason, StepInfo
+from mpjax._training.loss_scale import LossScale
+from mpjax._training.state import initialize, to_plain_state
+from mpjax._training.step import train_step
 from mpjax._transform.autocast import autocast, full_precision
 from mpjax._transform.gradients import value_and_grad
 from mpjax._trees.batches import check_batch_sizes, pad_batch
@@ -13,16 +20,29 @@ from mpjax._trees.precision import to_full_precision, to_reduced_precision
 
 __all__ = [
     "CheckError",
+    "LossScale",
     "Policy",
+    "Reason",
+    "StepInfo",
     "all_finite",
     "autocast",
     "check_batch_sizes",
     "check_params",
     "conv",
     "full_precision",
+    "initialize",
     "pad_batch",
     "to",
     "to_full_precision",
+    "to_plain_state",
     "to_reduced_precision",
+    "train_step",
     "value_and_grad",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # flax.nnx is slow to import, and only its users should pay for that.
+    if name == "nnx":
+        return importlib.import_module("mpjax.nnx")
+    raise AttributeError(f"module 'mpjax' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Training: the loss scale, the state that carries it, and the guarded step."""

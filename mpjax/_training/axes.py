@@ -1,0 +1,47 @@
+"""The named axes that a step runs under.
+
+Under `shard_map` JAX tracks the axes along which a value varies, and sums the gradient of a replicated value on its
+own. Under `pmap` and `check_vma=False` it does neither. Marking the weights as varying makes all three alike.
+"""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+
+from mpjax._base.internals import varying_axes
+
+T = TypeVar("T")
+Axes = tuple[Hashable, ...]
+
+
+def tracked(axes: Axes) -> Axes:
+    """Those of `axes` for which JAX tracks variation."""
+    try:
+        return tuple(axis for axis in axes if axis in varying_axes(lax.axis_index(axis)))
+    except NameError as error:
+        raise ValueError(
+            f"train_step: axis_name={axes!r} is not bound here. Call the step inside jax.shard_map or jax.pmap over "
+            "that axis. With NamedSharding and plain jit, leave axis_name out."
+        ) from error
+
+
+def vary(tree: T, axes: Iterable[Hashable]) -> T:
+    """Marks every leaf as varying along the tracked `axes`."""
+
+    def mark(x: Any) -> Any:
+        missing = ordered(set(axes) - varying_axes(x))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(mark, tree) if axes else tree
+
+
+def replicated_along(x: Any, axes: Axes) -> Axes:
+    """Those of `axes` along which every device holds the same `x`."""
+    return tuple(axis for axis in axes if axis not in varying_axes(x))
+
+
+def ordered(axes: Iterable[Hashable]) -> Axes:
+    """A set of axes in an order that all processes agree on."""
+    return tuple(sorted(axes, key=str))

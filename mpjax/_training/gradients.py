@@ -1,0 +1,152 @@
+"""The loss and gradient of a whole batch, over its micro-batches and shards."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mpjax._base.dtypes import BF16
+from mpjax._base.internals import varying_axes
+from mpjax._base.paths import is_floating
+from mpjax._training import parts
+from mpjax._training.axes import Axes, ordered, replicated_along, tracked, vary
+from mpjax._training.layout import keep_sharding
+from mpjax._training.options import Options
+from mpjax._training.record import Record
+from mpjax._training.storage import widen
+from mpjax._transform.gradients import value_and_grad
+
+# (params, variables, batch, rest, rng) -> (loss, the variables that it changed, aux)
+Objective = Callable[[Any, dict[str, Any], Any, tuple[Any, ...], Any], tuple[Any, dict[str, Any], Any]]
+
+
+class Gradients(NamedTuple):
+    """What a batch gave: unscaled, and the same on every replica but for `aux`."""
+
+    loss: jax.Array
+    grads: Any
+    changed: dict[str, Any]
+    aux: Any
+    has_weight: Any
+
+
+def batch_gradients(
+    objective: Objective,
+    options: Options,
+    record: Record,
+    params: Any,
+    variables: dict[str, Any],
+    batch: Any,
+    rest: tuple[Any, ...],
+    rng: Any,
+) -> Gradients:
+    """Differentiates `objective` under the record's policy and scale, passing `variables` from part to part."""
+    axes, marked = options.axes, tracked(options.axes)
+    params = widen(params) if record.policy.param == BF16 else params
+    policy = dataclasses.replace(record.policy, output=None)  # It would round the loss and the statistics.
+    local_params, local_variables = vary((params, variables), marked)
+    rng = fold(rng, lax.axis_index(axes)) if axes else rng
+
+    def one_part(variables: dict[str, Any], part: Any, weight: Any, rng: Any) -> tuple[Any, Any, dict[str, Any], Any]:
+        def loss_fn(params: Any, variables: dict[str, Any], part: Any, rest: Any, rng: Any, weight: Any) -> Any:
+            loss, changed, aux = objective(params, variables, part, rest, rng)
+            # Weighted before it is differentiated, because shards may share gradients, as under a synchronised norm.
+            loss = vary(_as_loss(loss), marked)
+            return loss if weight is None else loss * weight, (changed, aux)
+
+        (loss, (changed, aux)), grads = value_and_grad(loss_fn, policy, has_aux=True)(
+            local_params, variables, part, rest, rng, weight, loss_scale=record.loss_scale
+        )
+        changed = {name: jax.tree.map(_cast_like, new, variables[name]) for name, new in changed.items()}
+        if weight is not None:
+            loss, grads = jax.tree.map(lambda x: jnp.where((weight > 0) | jnp.isfinite(x), x, 0), (loss, grads))
+            changed = {
+                name: jax.tree.map(lambda new, old: jnp.where(weight > 0, new, old), value, variables[name])
+                for name, value in changed.items()
+            }
+        return loss, grads, vary(changed, marked), aux
+
+    part_at, rows = parts.split(batch, options.parts)
+    weights, has_weight = parts.relative_weights(options, part_at)
+    if options.parts == 1:
+        loss, grads, changed, aux = one_part(local_variables, batch, None if weights is None else weights[0], rng)
+    else:
+        loss, grads, changed, aux = _accumulate(
+            lambda variables, i: one_part(variables, part_at(i), None if weights is None else weights[i], fold(rng, i)),
+            options.parts,
+            local_params,
+            local_variables,
+        )
+        aux = parts.join(
+            aux, weights, rows, lambda: jax.eval_shape(objective, local_params, local_variables, batch, rest, rng)[2]
+        )
+
+    _check_axes(loss, params, axes)
+    if axes:
+        weight = None if weights is None else vary(weights.mean(), marked)
+        loss = lax.pmean(loss, axes)
+        grads = jax.tree.map(lambda grad, param: _mean_gradient(grad, param, axes), grads, params)
+        changed = {
+            name: jax.tree.map(
+                lambda new, old: _agree(new, weight, replicated_along(old, axes)), value, variables[name]
+            )
+            for name, value in changed.items()
+        }
+        aux = jax.tree.map(lambda x: x if jnp.ndim(x) else parts.shard_mean(vary(x, marked), weight, axes), aux)
+    grads = jax.tree.map(_cast_like, grads, params)
+    return Gradients(loss, grads, changed, record.policy.cast_to_output(aux), has_weight)
+
+
+def fold(rng: Any, index: Any) -> Any:
+    """Folds `index` into a key, or into each key of a tree."""
+    return jax.tree.map(lambda key: jax.random.fold_in(key, index), rng)
+
+
+def _accumulate(
+    run_part: Callable[..., Any], count: int, params: Any, variables: dict[str, Any]
+) -> tuple[Any, Any, dict[str, Any], Any]:
+    def body(carry: Any, index: jax.Array) -> Any:
+        total, variables = carry
+        loss, grads, changed, aux = run_part(variables, index)
+        # The dict of Nones takes the changed names out of the loop.
+        return (jax.tree.map(jnp.add, total, grads), variables | changed), (loss, aux, dict.fromkeys(changed))
+
+    zeros = jax.tree.map(lambda x: keep_sharding(jnp.zeros_like(x, jnp.promote_types(x.dtype, jnp.float32)), x), params)
+    (total, variables), (losses, aux, names) = lax.scan(body, (zeros, variables), jnp.arange(count))
+    return losses.mean(), jax.tree.map(lambda x: x / count, total), {name: variables[name] for name in names}, aux
+
+
+def _as_loss(loss: Any) -> jax.Array:
+    if not (is_floating(loss) or isinstance(loss, float)) or jnp.shape(loss):
+        found = jax.typeof(loss).str_short() if isinstance(loss, jax.Array) else f"a {type(loss).__name__}"
+        fix = "Pass has_aux=True to return more." if isinstance(loss, tuple | list | dict) else "Take the mean."
+        raise TypeError(f"train_step: the loss must be one floating number, but loss_fn returned {found}. {fix}")
+    return jnp.asarray(loss, jnp.float32)
+
+
+def _cast_like(new: Any, old: Any) -> Any:
+    return new.astype(old.dtype) if is_floating(new) and is_floating(old) else new
+
+
+def _check_axes(loss: jax.Array, params: Any, axes: Axes) -> None:
+    if unnamed := varying_axes(loss).difference(axes, *map(varying_axes, jax.tree.leaves(params))):
+        raise ValueError(
+            f"train_step: the loss differs between the shards of {ordered(unnamed)!r}, so their gradients would be "
+            f"summed, not averaged. Pass axis_name={ordered(unnamed.union(axes))!r}."
+        )
+
+
+def _mean_gradient(grad: jax.Array, param: jax.Array, axes: Axes) -> jax.Array:
+    # Along an axis that shards the weight, the transpose of the loss's own all-gather has summed already.
+    total = lax.psum(grad.astype(jnp.promote_types(grad.dtype, jnp.float32)), replicated_along(param, axes))
+    return total / lax.axis_size(axes)
+
+
+def _agree(x: jax.Array, weight: jax.Array | None, axes: Axes) -> jax.Array:
+    """One value for all replicas: the mean of statistics, and the largest of counters and keys."""
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(lax.pmax(jax.random.key_data(x), axes), impl=jax.random.key_impl(x))
+    return parts.shard_mean(x, weight, axes) if is_floating(x) else lax.pmax(x, axes)

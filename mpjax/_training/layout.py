@@ -1,0 +1,40 @@
+"""Keeps a state's sharding through a step.
+
+On automatic mesh axes XLA chooses the layout of a program's results, and may give a weight that of its gradient or its
+moments. JAX cannot name an input's layout while tracing, but the partitioner can be told that two values share one.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+from jaxlib.mlir.dialects import sdy
+
+from mpjax._base.internals import define_batching
+
+
+def keep_sharding(new: jax.Array, old: Any) -> jax.Array:
+    """Returns `new`, laid out like `old`."""
+    kind = jax.typeof(old)
+    automatic = any(kind.sharding.mesh.shape[axis] > 1 for axis in kind.sharding.mesh.auto_axes)
+    return _sharded_like.bind(new, old) if automatic and kind.shape and kind.shape == new.shape else new
+
+
+def _lower(_: Any, new: Any, old: Any) -> Sequence[Any]:
+    if jax.config.jax_use_shardy_partitioner:
+        group = next(_groups)
+        sdy.sharding_group(new, group)
+        sdy.sharding_group(old, group)
+    return [new]
+
+
+_groups = itertools.count()
+_sharded_like = Primitive("sharded_like")
+_sharded_like.def_impl(lambda new, _: new)
+_sharded_like.def_abstract_eval(lambda new, _: new)
+ad.defjvp(_sharded_like, lambda tangent, *_: tangent, None)
+define_batching(_sharded_like, lambda args, dims: (args[0], dims[0]))
+mlir.register_lowering(_sharded_like, _lower, cacheable=False)

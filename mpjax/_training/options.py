@@ -1,0 +1,49 @@
+"""The options that the linen and NNX steps share, checked when the step is built."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from mpjax._training.axes import Axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How a step splits its batch and joins the results. A `weight` of `None` means equal parts."""
+
+    parts: int
+    weight: Callable[[Any], Any] | None
+    axes: Axes
+
+
+def step_options(loss_fn: Any, accumulate: Any, weight: Any, axis_name: Any) -> Options:
+    """Checks the arguments of `train_step`."""
+    if not callable(loss_fn):
+        raise TypeError(f"train_step: loss_fn must be a function, but got {type(loss_fn).__name__}.")
+    if isinstance(accumulate, bool) or not isinstance(accumulate, numbers.Integral) or int(accumulate) < 1:
+        raise ValueError(f"train_step: accumulate must be a whole number of parts, 1 or more, but got {accumulate!r}.")
+    choices = (
+        "Pass weight='equal' if every row counts the same, or a function that counts a part's real rows or tokens, "
+        "such as weight=lambda part: part['mask'].sum()."
+    )
+    if weight is None and int(accumulate) > 1:
+        raise ValueError(
+            f"train_step: accumulate={accumulate} needs weight=, because a mean of masked means is not the batch's "
+            f"mean. {choices}"
+        )
+    if not (weight is None or callable(weight) or (isinstance(weight, str) and weight.strip().lower() == "equal")):
+        raise ValueError(f"train_step: weight={weight!r:.80} is not understood. {choices}")
+    axes = () if axis_name is None else tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    return Options(int(accumulate), weight if callable(weight) else None, axes)
+
+
+def unpack(output: Any, length: int, form: str) -> Any:
+    """Checks that a piece of the loss function's result is a tuple of `length`, as `form` describes."""
+    if not isinstance(output, tuple | list) or len(output) != length:
+        sequence = isinstance(output, tuple | list)
+        found = (
+            f"{len(output)} values" if sequence else "one array" if hasattr(output, "shape") else type(output).__name__
+        )
+        raise TypeError(f"train_step: loss_fn must return {form}, but gave {found} where {length} values belong.")
+    return output

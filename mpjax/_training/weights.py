@@ -1,0 +1,59 @@
+"""Checks that the weights being trained have the policy's dtype."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._base.errors import CheckError, listing
+from mpjax._base.paths import is_floating, path_name
+from mpjax._base.policy import Policy
+from mpjax._training.update import with_loss
+from mpjax._trees.check import check_params
+
+
+def check_master_weights(params: Any, tx: Any, policy: Policy, *, also: Any = None) -> None:
+    """Raises a `CheckError` for weights that `tx` trains in another dtype than `policy.param` or `also`."""
+    weights = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
+    if not any(map(_is_inexact, weights.values())):
+        check_params(params)  # Explains arrays that lost their dtype on the way through a file.
+        raise ValueError("There is nothing to train: the parameters hold no floating array.")
+    allowed = (policy.param, policy.param if also is None else also)
+    odd = [name for name, leaf in weights.items() if is_floating(leaf) and _dtype(leaf) not in allowed]
+    if not odd:
+        return
+    trained = set(odd if tx is None else _trained(odd, params, tx))
+    try:
+        check_params(params, policy.param, where=lambda name, _: name in trained)
+    except CheckError as error:
+        fix = (
+            "Fix: cast them before the optimizer is created, params = mpjax.to(params, 'f32'), and call "
+            "mpjax.initialize after any change of dtype. Policy(param='bf16') trains weights stored in bfloat16. "
+            "Weights that the optimizer freezes, as with optax.set_to_zero, may have any dtype."
+        )
+        raise CheckError(listing("Trained weights of the wrong dtype", error.offenders, fix), error.offenders) from None
+
+
+def _trained(names: list[str], params: Any, tx: Any) -> list[str]:
+    """Those of `names` whose update depends on their gradient.
+
+    A NaN gradient gets through any real optimizer, even at a learning rate of zero, and not through a frozen one.
+    """
+
+    def probe() -> list[jax.Array]:
+        ones, nans = (jax.tree.map(lambda x, v=v: jnp.full(jnp.shape(x), v, _dtype(x)), params) for v in (1, jnp.nan))
+        updates, _ = with_loss(tx, jnp.float32(1)).update(nans, tx.init(ones), ones)
+        by_name = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(updates)}
+        return [jnp.isnan(by_name[name].ravel()[:1]).any() for name in names]
+
+    # Compiled ahead of time, it runs at once even under jit or eval_shape, and XLA builds none of the arrays.
+    return [name for name, moved in zip(names, jax.jit(probe).lower().compile()()) if bool(moved)]
+
+
+def _dtype(leaf: Any) -> Any:
+    """The dtype that a leaf has once inside jit, where NumPy's float64 is float32 by default."""
+    return jax.dtypes.canonicalize_dtype(getattr(leaf, "dtype", type(leaf)))
+
+
+def _is_inexact(leaf: Any) -> bool:
+    return isinstance(leaf, float) or jnp.issubdtype(getattr(leaf, "dtype", int), jnp.inexact)
