@@ -79,6 +79,16 @@ def rounded_product(stock: Stock, rounding: Rounding, *operands: Any) -> jax.Arr
     return _TWINS[stock.primitive.name].bind(*operands, stock=stock, rounding=rounding)
 
 
+def rounded_einsum(subscripts: str, a: Any, b: Any, half: Any, result: Any) -> jax.Array:
+    """`jnp.einsum` of two operands that are rounded to `half`."""
+    return _reround(_einsum(subscripts), Rounding(np.dtype(half), np.dtype(result)), [a, b])
+
+
+@functools.cache
+def _einsum(subscripts: str) -> Callable[..., Any]:
+    return functools.partial(jnp.einsum, subscripts)
+
+
 def stock_of(primitive: Primitive, params: dict[str, Any]) -> Stock | None:
     """The stock product behind an equation, if that is a rounded product."""
     return params["stock"] if primitive in _TWINS.values() else None

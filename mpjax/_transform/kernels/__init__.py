@@ -1,3 +1,80 @@
-Fusion = Miss = object
-def fuse(graph, facts, decisions, enabled):
-    return graph, [], []
+"""Recognises patterns that have a better kernel. Each finder matches one pattern, or says why it does not."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import InconclusiveDimensionOperation
+
+from mpjax._transform.decisions import Decision
+from mpjax._transform.facts import Facts
+from mpjax._transform.graph import Graph, Rewrite, Step
+from mpjax._transform.kernels import attention_pattern, loss_pattern
+from mpjax._transform.kernels.axes import Mismatch
+
+# Each has `candidates(graph, decisions)`, giving (step, products) pairs, and `match(graph, facts, decisions, step)`,
+# giving a rewrite, the products that it replaces and a description.
+_PATTERNS = {"attention": attention_pattern, "cross-entropy": loss_pattern}
+
+
+class Fusion(NamedTuple):
+    """A kernel in the place of some products."""
+
+    kernel: str
+    detail: str
+    products: Sequence[Step]
+    rewrite: Rewrite
+
+
+class Miss(NamedTuple):
+    """Products that nearly matched a kernel, and why they did not."""
+
+    kernel: str
+    why: str
+    products: Sequence[Step]
+
+
+def fuse(
+    graph: Graph, facts: Facts, decisions: dict[Step, Decision], *, enabled: bool
+) -> tuple[Graph, list[Fusion], list[Miss]]:
+    """The graph with kernels in place, those kernels, and the near misses."""
+    fusions: list[Fusion] = []
+    misses: list[Miss] = []
+    for kernel, pattern in _PATTERNS.items():
+        found = []
+        for step, products in pattern.candidates(graph, decisions):
+            try:
+                if not enabled:
+                    raise Mismatch("fused kernels are off; Policy(fuse=True) turns them on")
+                rewrite, products, detail = pattern.match(graph, facts, decisions, step)
+                taken = {var for other in found for var in other.rewrite.outvars}
+                if taken.isdisjoint(rewrite.outvars):
+                    found.append(Fusion(kernel, detail, products, _on_any_mesh(rewrite)))
+            except Mismatch as why:
+                misses.append(Miss(kernel, str(why), products))
+            except InconclusiveDimensionOperation:
+                misses.append(Miss(kernel, "its shapes are symbolic", products))
+        # A product that outlives its kernel has other readers, and would be computed twice.
+        fused = graph.rewritten(fusion.rewrite for fusion in found)
+        alive = set(fused.steps)
+        clean = [fusion for fusion in found if alive.isdisjoint(fusion.products)]
+        misses += [Miss(kernel, "its intermediate values are used elsewhere", f.products) for f in found if f not in clean]
+        graph = fused if len(clean) == len(found) else graph.rewritten(fusion.rewrite for fusion in clean)
+        fusions += clean
+    return graph, fusions, misses
+
+
+def _on_any_mesh(rewrite: Rewrite) -> Rewrite:
+    """Kernels reshape freely, which explicit mesh axes forbid, so inside them XLA places the arrays."""
+
+    def apply(*args: Any) -> Sequence[Any]:
+        mesh = rewrite.outvars[0].aval.sharding.mesh
+        if not mesh.explicit_axes:
+            return rewrite.apply(*args)
+        shardings = [var.aval.sharding.spec for var in rewrite.outvars]
+        with jax.sharding.use_abstract_mesh(mesh):
+            run = jax.sharding.auto_axes(lambda *args: list(rewrite.apply(*args)), axes=mesh.explicit_axes)
+            return run(*map(jax.numpy.asarray, args), out_sharding=shardings)
+
+    return dataclasses.replace(rewrite, apply=apply)

@@ -1,0 +1,97 @@
+"""Attention through cuDNN, on one device or one shard.
+
+JAX's public function is traced, so that its checks and settings apply, and then run with the bare kernels in place
+of JAX's own partitioning, which raises on layouts that it does not expect.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._base.internals import CUDNN_FORWARD, CUDNN_KERNELS
+from mpjax._transform.cards import has_capability
+from mpjax._transform.flatten import flatten
+from mpjax._transform.graph import Graph, Step, as_written, evaluate
+
+
+def can_run(config: Any, avals: Sequence[Any]) -> bool:
+    """Whether cuDNN is installed and takes these shapes on this card, backward pass included."""
+    q, k, v, *rest = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
+    if not all(isinstance(dim, int) for dim in (*q.shape, *k.shape)) or not has_capability(8, 0):
+        return False
+    try:
+        jax.eval_shape(lambda *args: forward(config, *args), q, k, v, *rest[3 * (len(rest) > 2) :])
+    except (NotImplementedError, RuntimeError):
+        return False
+    return True
+
+
+def forward(config: Any, q: Any, k: Any, v: Any, *bias: Any) -> list[jax.Array]:
+    """The output and the rows' log-sum-exp."""
+    args = _merged(config, q, k, v, *bias)
+    graph = _trace(config, args)
+    kernel = next(step for step in graph.steps if step.primitive is CUDNN_FORWARD)
+    out, normaliser = evaluate(Graph(graph.inputs, graph.steps, kernel.outvars, graph.constants).pruned(), [args[0], *args], _bare)
+    return [out.reshape(q.shape), normaliser.swapaxes(1, 2).reshape(q.shape[:-1])]
+
+
+def backward(config: Any, q: Any, k: Any, v: Any, out: Any, normaliser: Any, cotangent: Any, *bias: Any) -> list[Any]:
+    """The gradients of the queries, keys, values and, if asked, the bias."""
+    args = _merged(config, q, k, v, *bias)
+    shape = args[0].shape
+
+    def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
+        if step.primitive is CUDNN_FORWARD:  # it has run already
+            return out.reshape(shape), normaliser.reshape(shape[:-1]).swapaxes(1, 2)
+        return _bare(step, operands, config.bias_gradient)
+
+    dq, dk, dv, *dbias = evaluate(_trace(config, args), [cotangent.reshape(shape), *args], run)
+    gradients = [dq.reshape(q.shape), dk.reshape(k.shape), dv.reshape(v.shape)]
+    if config.bias_gradient:
+        total = dbias[0].astype(jnp.float32).reshape(_bias_shape(config, q, bias[0]))
+        gradients.append(total.sum([i for i, dim in enumerate(bias[0].shape) if dim == 1], keepdims=True))
+    return gradients
+
+
+def _bias_shape(config: Any, q: Any, bias: Any) -> tuple[int, ...]:
+    """cuDNN broadcasts a bias over the whole batch or over all heads, and its gradient needs every head."""
+    batch, heads = bias.shape[:-4], bias.shape[-4:-2]
+    every_head = config.bias_gradient or math.prod(heads) > 1
+    return *(q.shape[:-4] if math.prod(batch) > 1 else batch), *(q.shape[-3:-1] if every_head else heads), *bias.shape[-2:]
+
+
+def _merged(config: Any, q: Any, k: Any, v: Any, *bias: Any) -> list[Any]:
+    """The operands with one batch axis and one axis of heads."""
+    args = [q.reshape(-1, q.shape[-4], q.shape[-3] * q.shape[-2], q.shape[-1])]
+    args += [x.reshape(-1, *x.shape[-3:]) for x in (k, v)]
+    for x in bias:
+        shape = _bias_shape(config, q, x)
+        args.append(jnp.broadcast_to(x.astype(q.dtype), shape).reshape(math.prod(shape[:-4]), -1, *shape[-2:]))
+    return args
+
+
+def _trace(config: Any, args: Sequence[Any]) -> Graph:
+    """The graph from a cotangent and `args` to the gradients."""
+
+    def attention(*args: Any) -> jax.Array:
+        window = None if config.window is None else (config.window - 1, 0)
+        return jax.nn.dot_product_attention(
+            *args, scale=config.scale, is_causal=config.causal, local_window_size=window, implementation="cudnn"
+        )
+
+    def gradients(cotangent: Any, *args: Any) -> Any:
+        return jax.vjp(attention, *args)[1](cotangent)[: 3 + config.bias_gradient]
+
+    return flatten(jax.make_jaxpr(gradients)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (args[0], *args))))
+
+
+def _bare(step: Step, operands: Sequence[Any], bias_gradient: bool = False) -> Sequence[Any]:
+    if step.primitive not in CUDNN_KERNELS:
+        return as_written(step, operands)
+    # JAX computes the gradient of any bias, though that of a mask is as large as the scores and is never read.
+    params = step.params | {"variadic_args": (step.params["variadic_args"][0], bias_gradient)}
+    results = CUDNN_KERNELS[step.primitive].bind(*operands, **params)
+    return [*results, None][: len(step.outvars)]

@@ -1,0 +1,51 @@
+"""Finds the scalar that is a weighted sum of per-token losses, whose weights are known before the losses are."""
+
+from collections.abc import Iterable, Sequence, Set
+
+from jax.extend.core import Var
+
+from mpjax._transform.graph import Graph, Step, variables
+from mpjax._transform.kernels.axes import only_moves_axes
+from mpjax._transform.primitives import LAYOUT, MOVES
+
+
+def downstream(graph: Graph, start: Iterable[Var]) -> set[Var]:
+    """`start` and all that depends on it."""
+    found = set(start)
+    for step in graph.steps:
+        if not found.isdisjoint(variables(step.invars)):
+            found.update(step.outvars)
+    return found
+
+
+def find_weighted_sum(graph: Graph, terms: Sequence[Var], smooth: Set[Var], tainted: Set[Var]) -> Graph | None:
+    """The graph from `terms`, and values outside `tainted`, to the last scalar that is affine in the `smooth` ones."""
+    affine, steps = {var for var in terms if var in smooth}, []
+    for step in graph.steps:
+        operands = [isinstance(atom, Var) and atom in tainted for atom in step.invars]
+        if any(operands) and affine.issuperset(tainted.intersection(variables(step.invars))):  # type: ignore[attr-defined]
+            if len(step.outvars) == 1 and step.outvars[0] not in terms and _is_affine(step, operands):
+                affine.add(step.outvars[0])
+                steps.append(step)
+    differentiable = set(graph.returned)
+    for step in reversed(graph.steps):
+        if step.primitive.name != "stop_gradient" and not differentiable.isdisjoint(step.outvars):
+            differentiable.update(variables(step.invars))
+    totals = [step.outvars[0] for step in steps if step.outvars[0].aval.shape == () and step.outvars[0] in differentiable]
+    totals = totals or [var for var in terms if var in affine and var in differentiable and var.aval.shape == ()]
+    if not totals:
+        return None
+    steps = list(Graph((), steps, totals[-1:], {}).pruned().steps)
+    others = dict.fromkeys(var for step in steps for var in variables(step.invars) if var not in tainted)
+    return Graph([*terms, *others], steps, totals[-1:], {})
+
+
+def _is_affine(step: Step, operands: Sequence[bool]) -> bool:
+    name = step.primitive.name
+    if name in ("mul", "dot_general"):
+        return sum(operands) == 1
+    if name == "div":
+        return not operands[1]
+    if name == "reshard":  # it names mesh axes that are automatic inside a kernel
+        return False
+    return name in ("add", "sub", "neg", "select_n", "reduce_sum", *LAYOUT, *MOVES) or only_moves_axes(step)
