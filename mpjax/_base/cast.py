@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from mpjax._base.devices import in_host_memory, runs_eagerly
+from mpjax._base.devices import first_device, in_host_memory, runs_eagerly
 from mpjax._base.dtypes import is_float_dtype
 from mpjax._base.flat import Flat, is_concrete_type
 
@@ -84,7 +84,7 @@ def where_it_is(leaf: jax.Array) -> Iterator[None]:
         if not jax.sharding.get_abstract_mesh().empty and runs_eagerly():
             stack.enter_context(jax.set_mesh(None))
         if not leaf.committed:
-            stack.enter_context(jax.default_device(next(iter(leaf.sharding.device_set))))
+            stack.enter_context(jax.default_device(first_device(leaf.sharding)))
         yield
 
 

@@ -1,19 +1,17 @@
 """The one device parser, and the question whether an array is already in a given place."""
 
-import dataclasses
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 _PLATFORMS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu", "rocm": "gpu", "tpu": "tpu"}
 _MEMORIES = {"pinned_host": "pinned_host", "pinned": "pinned_host", "unpinned_host": "unpinned_host"}
 _DEVICE_NAME = re.compile(r"/?(?:device:)?([a-z]+)(?:\s*:\s*(\d+))?")
 
 
-@dataclasses.dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """Where arrays should be: a sharding, a platform or one of its devices, or a kind of host memory.
 
     Names stay unresolved, so that a check can ask about a platform that this machine lacks.
@@ -21,13 +19,13 @@ class Place:
 
     sharding: Sharding | None = None
     platform: str | None = None
-    index: int | None = None
+    number: int | None = None
     memory: str | None = None
 
     def __str__(self) -> str:
         if self.sharding is not None:
             return describe_sharding(self.sharding)
-        return self.memory or (str(self.platform) if self.index is None else f"{self.platform}:{self.index}")
+        return self.memory or (str(self.platform) if self.number is None else f"{self.platform}:{self.number}")
 
     def holds(self, sharding: Sharding, ndim: int) -> bool:
         """Tells whether an array of rank `ndim` with `sharding` is here. Any devices of a bare platform will do."""
@@ -37,8 +35,8 @@ class Place:
             return sharding.memory_kind == self.memory
         if in_host_memory(sharding) or platform_of(sharding) != self.platform:
             return False
-        return self.index is None or sharding.device_set == set(
-            jax.local_devices(backend=self.platform)[self.index : self.index + 1]
+        return self.number is None or sharding.device_set == set(
+            jax.local_devices(backend=self.platform)[self.number : self.number + 1]
         )
 
     def destination(self, current: Sharding | None) -> Sharding:
@@ -46,7 +44,7 @@ class Place:
         if self.sharding is not None:
             return self.sharding
         if self.memory is not None:
-            return (current or SingleDeviceSharding(jax.local_devices()[0])).with_memory_kind(self.memory)
+            return (current or make_single_device_sharding(jax.local_devices()[0])).with_memory_kind(self.memory)
         try:
             devices = jax.local_devices(backend=self.platform)
         except RuntimeError as error:
@@ -54,9 +52,9 @@ class Place:
                 f"There is no {self.platform} device: JAX runs on {jax.default_backend()} here. "
                 "For an NVIDIA card, install jax[cuda12] or jax[cuda13]."
             ) from error
-        if (self.index or 0) >= len(devices):
+        if (self.number or 0) >= len(devices):
             raise ValueError(f"There is no device {self}: the last one is {self.platform}:{len(devices) - 1}.")
-        return SingleDeviceSharding(devices[self.index or 0])
+        return make_single_device_sharding(devices[self.number or 0])
 
 
 def parse_device(x: Any) -> Place:
@@ -72,7 +70,7 @@ def parse_device(x: Any) -> Place:
     if isinstance(x, Sharding):
         return Place(x)
     if isinstance(x, jax.Device):
-        return Place(SingleDeviceSharding(x))
+        return Place(make_single_device_sharding(x))
     if isinstance(x, Mesh):
         return Place(NamedSharding(x, PartitionSpec()))
     if isinstance(x, PartitionSpec):
@@ -87,7 +85,7 @@ def parse_device(x: Any) -> Place:
         if memory := _MEMORIES.get(re.sub(r"[ -]", "_", name)):
             return Place(memory=memory)
         if (match := _DEVICE_NAME.fullmatch(name)) and match[1] in _PLATFORMS:
-            return Place(platform=_PLATFORMS[match[1]], index=int(match[2]) if match[2] else None)
+            return Place(platform=_PLATFORMS[match[1]], number=int(match[2]) if match[2] else None)
     raise ValueError(
         f"{x!r:.80} is not a device. Use a name such as 'cpu', 'gpu', 'cuda:1' or 'pinned_host', "
         "a jax.Device or a Sharding."
@@ -110,12 +108,22 @@ def runs_eagerly() -> bool:
 def sharding_of(leaf: Any) -> Sharding | None:
     """Returns the leaf's devices and layout, or None for NumPy arrays, tracers and abstract leaves that name none."""
     sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-    return None if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh) else sharding
+    return sharding if sharding is not None and has_devices(sharding) else None
+
+
+def has_devices(sharding: Sharding) -> bool:
+    """Tells whether the sharding names devices, which one on an abstract mesh does not."""
+    return not isinstance(getattr(sharding, "mesh", None), AbstractMesh)
+
+
+def first_device(sharding: Sharding) -> Any:
+    """Returns one of the sharding's devices."""
+    return next(iter(sharding.device_set))
 
 
 def platform_of(sharding: Sharding) -> str:
     """Returns the platform of the sharding's devices."""
-    platform = next(iter(sharding.device_set)).platform
+    platform = first_device(sharding).platform
     return _PLATFORMS.get(platform, platform)
 
 
@@ -131,11 +139,11 @@ def same_sharding(a: Sharding, b: Sharding, ndim: int) -> bool:
 
 def describe_sharding(sharding: Sharding) -> str:
     """Returns a few words such as `cpu:1` or `P('data',) on 8 cpu devices`."""
-    if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh):
+    if isinstance(sharding, NamedSharding) and not has_devices(sharding):
         return str(sharding.spec)
     devices = sharding.device_set
     if len(devices) == 1:
-        text = f"{platform_of(sharding)}:{next(iter(devices)).id}"
+        text = f"{platform_of(sharding)}:{first_device(sharding).id}"
     else:
         text = f"{getattr(sharding, 'spec', 'shards')} on {len(devices)} {platform_of(sharding)} devices"
     return f"{text} ({sharding.memory_kind})" if in_host_memory(sharding) else text

@@ -1,9 +1,10 @@
 """A tree taken apart for a cast, a move or a check, and put together again with its ties."""
 
 import functools
+import itertools
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -17,7 +18,7 @@ from mpjax._base.paths import is_array, path_name
 Where = str | re.Pattern[str] | Callable[[str, Any], bool] | None
 
 # Fields of train states and optimizers that a cast of the whole must not narrow.
-_GUARDED_FIELDS = ("opt_state", "mpjax")
+_GUARDED_FIELDS = frozenset({"opt_state", "mpjax"})
 _NAMES_A_GUARD = {"opt_state": re.compile("opt_state"), "mpjax": re.compile("mpjax|loss_scale")}
 VOID_FIX = "np.load returns bfloat16 and float8 arrays as raw bytes. Restore them with array.view(jnp.bfloat16)."
 
@@ -34,7 +35,9 @@ class Flat:
     def __init__(self, tree: Any) -> None:
         self.tree = tree
         self._nodes: list[Any] = []
-        self.leaves, self.treedef = jax.tree.flatten(tree, is_leaf=self._nodes.append)
+        self.treedef: Any
+        # `append` answers None, so it stops the walk nowhere and records every node at no Python cost.
+        self.leaves, self.treedef = jax.tree.flatten(tree, is_leaf=self._nodes.append)  # type: ignore[arg-type]
         self.types = set(map(type, self.leaves))
         self.dtypes: list[Any]
         if all(map(is_concrete_type, self.types)):
@@ -55,7 +58,7 @@ class Flat:
         if opaque:
             raise TypeError(
                 f"{caller} takes a pytree of arrays, and cannot look inside a {opaque[0].__name__}. "
-                "Pass the model's variables, or nnx.state(model)."
+                "Pass the arrays it holds, such as a model's variables, nnx.state(model) or ref[...]."
             )
 
     def select(self, where: Where) -> Sequence[int]:
@@ -148,16 +151,29 @@ class Flat:
     def _is_float(self, i: int) -> bool:
         return self.dtypes[i] is not None and is_float_dtype(self.dtypes[i])
 
+    def _may_hold_guards(self) -> bool:
+        """A quick look at the containers, which spares most trees a walk with paths."""
+        for kind in self._node_types - self.types:
+            if _guard_of(kind) or any(hasattr(kind, field) for field in _GUARDED_FIELDS):
+                return True
+            if issubclass(kind, Mapping):
+                names = [node for node in self._nodes if type(node) is kind]
+            else:
+                names = [vars(node) for node in self._nodes if type(node) is kind] if kind.__dictoffset__ else []
+            if not _GUARDED_FIELDS.isdisjoint(itertools.chain.from_iterable(names)):
+                return True
+        return False
+
     def _guards(self) -> dict[int, str]:
         """Maps each leaf of an optimizer state to "opt_state", and each leaf of a loss scale to "mpjax"."""
-        plain = all(kind in (dict, list, tuple) or kind in self.types for kind in self._node_types)
-        if plain and {key for node in self._nodes if type(node) is dict for key in node}.isdisjoint(_GUARDED_FIELDS):
+        if not self._may_hold_guards():
             return {}
         guards: dict[int, str] = {}
         unnamed: dict[int, str] = {}
         start = 0
-        for path, node in jax.tree.leaves_with_path(self.tree, is_leaf=lambda node: bool(_guard_of(type(node)))):
-            guard = _guard_of(type(node))
+        kinds = {kind: guard for kind in self._node_types if (guard := _guard_of(kind))}
+        for path, node in jax.tree.leaves_with_path(self.tree, is_leaf=lambda node: type(node) in kinds):
+            guard = kinds.get(type(node))
             stop = start + (len(jax.tree.leaves(node)) if guard else 1)
             for key in path:
                 name = key.name if type(key) is jax.tree_util.GetAttrKey else getattr(key, "key", None)
@@ -174,7 +190,6 @@ class Flat:
         return guards
 
 
-@functools.cache
 def is_concrete_type(kind: type) -> bool:
     """Tells whether instances of `kind` are plain JAX arrays that hold data: no tracers, keys or NumPy arrays."""
     return kind.__name__ == "ArrayImpl"
@@ -198,6 +213,6 @@ def _is_nnx_variable(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_model(kind: type) -> bool:
-    """Tells whether a leaf of this type keeps arrays inside: an NNX module that is no pytree, or a torch object."""
+    """Tells whether a leaf of this type keeps arrays inside: an NNX module that is no pytree, a ref, a torch object."""
     bases = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
-    return not bases.isdisjoint({("flax", "Pytree"), ("torch", "Module"), ("torch", "Tensor")})
+    return not bases.isdisjoint({("flax", "Pytree"), ("torch", "Module"), ("torch", "Tensor"), ("jax", "Ref")})

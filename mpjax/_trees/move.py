@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from mpjax._base.cast import cast_leaves, replaced, to_cast
-from mpjax._base.devices import Place, describe_sharding, same_sharding, sharding_of
+from mpjax._base.devices import Place, describe_sharding, has_devices, platform_of, same_sharding, sharding_of
 from mpjax._base.errors import Offender, refuse
 from mpjax._base.flat import Flat, Where
 from mpjax._trees.targets import parse_targets, targets_like
@@ -96,7 +96,7 @@ def _plan_moves(flat: Flat, places: dict[int, Place], casts: dict[np.dtype, Sequ
     misfits, overflows = [], []
     for i, place in places.items():
         leaf = flat.leaves[i]
-        if leaf.dtype == jax.dtypes.float0:  # the gradient of an integer, which has no data
+        if flat.dtypes[i] == jax.dtypes.float0:  # the gradient of an integer, which has no data
             continue
         if place.memory == "pinned_host" and isinstance(leaf, jax.core.Tracer):
             moves[i] = jax.memory.Space.Host
@@ -132,8 +132,7 @@ def _misfit(sharding: Sharding, shape: tuple[int, ...]) -> str | None:
 
 def _overflow(leaf: Any) -> tuple[str, str] | None:
     """Returns what was found and what was expected, if JAX's dtype for this NumPy data cannot hold its values."""
-    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-    if dtype == leaf.dtype or leaf.size == 0:
+    if leaf.itemsize < 8 or (dtype := jax.dtypes.canonicalize_dtype(leaf.dtype.type)) == leaf.dtype.type:
         return None
     values = np.asarray(leaf)
     with np.errstate(over="ignore"):
@@ -148,8 +147,8 @@ def _move(leaves: Sequence[Any], moves: dict[int, Any]) -> list[Any]:
     sources = dict(zip(keys, (leaves[i] for i in moves)))
     moved = {key: x.update(sharding=key[1]) for key, x in sources.items() if isinstance(x, jax.ShapeDtypeStruct)}
     real = [key for key in sources if key not in moved]
-    # A CPU device may adopt a NumPy buffer, and would then see later writes to it.
-    arrays = [np.array(x) if isinstance(x := sources[key], np.ndarray) and _on_cpu(key[1]) else x for key in real]
+    on_cpu = functools.cache(_on_cpu)
+    arrays = [_sendable(x, on_cpu(key[1])) if isinstance(x := sources[key], np.ndarray) else x for key in real]
     moved.update(zip(real, jax.device_put(arrays, [destination for _, destination in real])))
     for key, x in moved.items():
         # Inside jit, device_put does not bind the compiler on a mesh's automatic axes.
@@ -158,10 +157,14 @@ def _move(leaves: Sequence[Any], moves: dict[int, Any]) -> list[Any]:
     return replaced(leaves, list(moves), [moved[key] for key in keys])
 
 
-def _on_cpu(sharding: Any) -> bool:
-    return not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh) and (
-        next(iter(sharding.device_set)).platform == "cpu"
-    )
+def _on_cpu(sharding: Sharding) -> bool:
+    return has_devices(sharding) and platform_of(sharding) == "cpu"
+
+
+def _sendable(x: np.ndarray, to_cpu: bool) -> np.ndarray:
+    if not x.dtype.isnative:
+        return x.astype(x.dtype.type)
+    return x.copy() if to_cpu else x  # a CPU device may adopt the buffer, and would then see later writes to it
 
 
 def _copy(leaves: Sequence[Any], indices: Sequence[int]) -> list[Any]:

@@ -43,6 +43,7 @@ def init(key: jax.Array, spec: Spec, x: Any, *, kernel_init: Initializer | None 
 
 def init_kernel(key: jax.Array, spec: Spec, x: Any, kernel_init: Initializer | None) -> jax.Array:
     """Returns the kernel of `init`."""
+    _require_spec(spec, "conv.init takes (key, spec, x)")
     shape = getattr(x, "shape", x)
     if not hasattr(x, "shape") and not (isinstance(x, tuple | list) and all(n is None or is_count(n, 0) for n in x)):
         raise TypeError(f"x must be a sample input or its shape, such as (1, 32, 32, 3), but got {x!r:.80}.")
@@ -73,8 +74,7 @@ def apply(spec: Spec, params: Mapping[str, Any], x: Any) -> jax.Array:
         >>> conv.apply(spec, {"kernel": jnp.ones((1, 1, 2))}, jnp.array([[[1.0, 2, 3, 4, 5]]]))
         Array([[[2., 3., 5., 7., 3.]]], dtype=float32)
     """
-    if not isinstance(spec, Spec):
-        raise TypeError(f"conv.apply takes (spec, params, x), but its first argument is a {type(spec).__name__}.")
+    _require_spec(spec, "conv.apply takes (spec, params, x)")
     names = ["bias", "kernel"] if spec.use_bias else ["kernel"]
     found = sorted(name for name in params if params[name] is not None) if isinstance(params, Mapping) else None
     if found != names:
@@ -115,6 +115,11 @@ def _apply(spec: Spec, x: jax.Array, kernel: jax.Array, bias: jax.Array | None) 
     if bias is not None:
         y = y + jnp.expand_dims(bias, [i for i, axis in enumerate(data) if axis != "C"])
     return y if len(axes.batch) == 1 else y.reshape(*axes.batch, *y.shape[1:])
+
+
+def _require_spec(spec: Any, usage: str) -> None:
+    if not isinstance(spec, Spec):
+        raise TypeError(f"{usage}, but spec is a {type(spec).__name__} and not a conv.Spec.")
 
 
 def _axes(spec: Spec, shape: tuple[int, ...]) -> Axes:

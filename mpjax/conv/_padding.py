@@ -106,8 +106,13 @@ def per_axis(value: Any, rank: int, name: str, least: int = 1) -> tuple[int, ...
     return tuple(map(int, values))
 
 
-def rank_of(*values: Any) -> int | None:
-    """Returns the length of the first sequence among `values`."""
+def rank_of(*values: Any, padding: Any = 0) -> int | None:
+    """Returns the length of the first sequence among `values`, or else the number of pairs in `padding`.
+
+    A flat `padding` says nothing: `(1, 2)` is a pair for one axis, or a size for each of two.
+    """
+    if is_sequence(padding) and any(map(is_sequence, padding)):
+        values = (*values, padding)
     return next((len(value) for value in values if is_sequence(value)), None)
 
 

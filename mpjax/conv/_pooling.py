@@ -97,7 +97,7 @@ def _window(
     shape: tuple[int, ...], kernel: Any, strides: Any, padding: Any, dilation: Any, layout: str, ceil_mode: bool
 ) -> _Window:
     layout = parse_layout(layout)
-    axes = split_shape(shape, rank_of(kernel, strides, dilation), layout)
+    axes = split_shape(shape, rank_of(kernel, strides, dilation, padding=padding), layout)
     rank = len(axes.spatial)
     kernel, dilation = per_axis(kernel, rank, "kernel_size"), per_axis(dilation, rank, "dilation")
     strides = per_axis(1 if strides is None else strides, rank, "strides")

@@ -69,13 +69,14 @@ class Spec:
             raise ValueError("output_padding is for transposed=True. To pad the input, use padding.")
         if isinstance(self.padding, str | bytes):
             fields["padding"] = parse_mode(self.padding)
-        elif is_sequence(self.padding):
-            fields["padding"] = parse_padding(self.padding, rank or 1)
+        elif rank is not None and is_sequence(self.padding):
+            fields["padding"] = parse_padding(self.padding, rank)
         else:
-            fields["padding"] = per_axis(self.padding, 1, "padding", 0)[0]
+            sizes = per_axis(self.padding, rank_of(self.padding) or 1, "padding", 0)
+            fields["padding"] = sizes if is_sequence(self.padding) else sizes[0]
         vars(self).update(fields)
 
     @property
     def rank(self) -> int | None:
         """The number of spatial axes, or None if the input decides."""
-        return rank_of(self.kernel_size, self.strides, self.dilation, self.output_padding, self.padding)
+        return rank_of(self.kernel_size, self.strides, self.dilation, self.output_padding, padding=self.padding)

@@ -89,6 +89,15 @@ def test_initializers_see_the_right_fans(layout, transposed):
     assert np.std(he["kernel"]) == pytest.approx((2 / (16 * 9)) ** 0.5, rel=0.03)
 
 
+@pytest.mark.parametrize(
+    ("padding", "shape", "expected"),
+    [((1, 2), (2, 5, 1), (2, 6, 1)), ((1, 2), (2, 5, 5, 1), (2, 5, 7, 1)), ([(0, 1), 2], (5, 5, 1), (4, 7, 1))],
+)
+def test_explicit_padding_is_read_by_the_number_of_axes(padding, shape, expected):
+    spec, x = conv.Spec(1, 3, padding=padding), jnp.ones(shape)
+    assert conv.apply(spec, conv.init(KEY, spec, x), x).shape == conv.max_pool(x, 3, 1, padding).shape == expected
+
+
 def test_padding_goes_to_the_convolution():
     spec, x = conv.Spec(2, 4, padding="SAME_LOWER"), jnp.ones((1, 5, 5, 2))
     text = jax.jit(conv.apply).lower(spec, conv.init(KEY, spec, x), x).as_text()
@@ -163,3 +172,5 @@ def test_parameters_that_do_not_fit():
         conv.apply(spec, {**params, "bias": jnp.zeros(1)}, x)
     with pytest.raises(TypeError, match="sample input or its shape"):
         conv.init(KEY, spec, 3)
+    with pytest.raises(TypeError, match=r"takes \(key, spec, x\)"):
+        conv.init(spec, KEY, x)

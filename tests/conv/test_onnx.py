@@ -15,6 +15,8 @@ from onnx.reference import ReferenceEvaluator
 from mpjax import conv
 
 MODES = ("SAME_UPPER", "SAME_LOWER", "VALID")
+# This case's stored output counts ceil_mode's overhang as padding. onnxruntime does not, and is the oracle for it.
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 def load_cases():
@@ -53,6 +55,8 @@ def test_node_case(case):
     (node,) = case.model.graph.node
     attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
     for inputs, (expected, *_indices) in case.data_sets:  # the pools return no argmax indices
+        if case.name == DISPUTED:
+            expected = oracle(node.op_type, attributes, *inputs)
         np.testing.assert_allclose(ours(node.op_type, attributes, *inputs), expected, case.rtol, case.atol, strict=True)
 
 

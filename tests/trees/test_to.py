@@ -68,6 +68,7 @@ def test_a_cast_keeps_placement_under_a_mesh():
     with jax.set_mesh(sharding().mesh):
         out = mpjax.to(leaves, "bf16")
         assert mpjax.to(leaves, jax.P("x"))[0].sharding == sharding("x")
+        assert jax.jit(lambda: mpjax.to(np.ones(4), jax.P("x")))().sharding == sharding("x")
     assert [x.sharding for x in out] == [x.sharding for x in leaves]
 
 
@@ -160,6 +161,18 @@ def test_optimizer_state_and_loss_scale_move_but_do_not_narrow():
     assert dtypes(mpjax.to(optimizer, "bf16")) == {"float32"}
 
 
+def test_our_own_states_keep_their_scale():
+    state = mpjax.initialize(train_state(), "f16")
+    optimizer = mpjax.nnx.Optimizer(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), optax.adam(0.1), wrt=nnx.Param, policy="f16")
+    for cast in (lambda tree: mpjax.to(tree, "f16"), mpjax.to_reduced_precision, mpjax.Policy("f16").cast_to_compute):
+        out = cast(state)
+        assert type(out) is type(state)
+        assert dtypes(out.params) in ({"float16"}, {"bfloat16"})
+        assert dtypes((out.opt_state, out.mpjax, cast(optimizer), cast(mpjax.LossScale()))) == {"float32"}
+    assert dtypes(mpjax.to(state, "f16", where=".*").mpjax) == {"float32"}
+    assert dtypes(mpjax.to(state, "bf16", where="mpjax").mpjax) == {"bfloat16"}
+
+
 def test_optimizer_state_narrows_when_asked():
     state = train_state()
     for where in ("opt_state", "mu|nu", "params|opt_state", lambda path, leaf: True):
@@ -226,7 +239,10 @@ def test_data_that_would_be_lost_is_refused():
         mpjax.to({"x": np.array([np.inf, 1e300])}, "cpu")
     with pytest.raises(mpjax.CheckError, match="a/w: raw 2-byte void"):
         mpjax.to({"a": {"w": reloaded_bfloat16()}}, "f32")
-    assert mpjax.to(np.array([2**31 - 1]), "cpu")[0] == 2**31 - 1
+    with pytest.raises(mpjax.CheckError, match="fits int32"):
+        mpjax.to(np.array([2**40], ">i8"), "cpu")
+    for dtype in ("<i8", ">i8"):
+        assert mpjax.to(np.array([2**31 - 1], dtype), "cpu")[0] == 2**31 - 1
     with jax.enable_x64(True):
         ids, x = mpjax.to([np.array([2**40]), jnp.ones(1, jnp.float32)], "cpu", "f64")
         assert (ids[0], x.dtype) == (2**40, jnp.float64)
@@ -236,7 +252,7 @@ def test_a_model_that_is_no_pytree_is_refused():
     class Opaque(nnx.Module, pytree=False):
         pass
 
-    for tree in (object(), [Opaque()]):
+    for tree in (object(), [Opaque()], [jax.new_ref(jnp.ones(1))]):
         with pytest.raises(TypeError, match="cannot look inside"):
             mpjax.to(tree, "bf16")
 
