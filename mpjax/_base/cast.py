@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from mpjax._base.dtypes import is_float_dtype
 from mpjax._base.flat import Flat, is_concrete_type
 
 # One dispatch serves this many leaves. XLA's compile time grows faster than the program, so programs are capped.
-LEAVES_PER_PROGRAM = 2048
+_LEAVES_PER_PROGRAM = 2048
 
 
 def cast_tree(tree: Any, dtype: np.dtype) -> Any:
@@ -93,6 +92,19 @@ def chunks(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
+def programs(leaves: Sequence[Any]) -> list[Sequence[int]]:
+    """Deals the indices of `leaves` to calls of bounded size, most of which have one signature and so compile once."""
+    calls = -(-len(leaves) // _LEAVES_PER_PROGRAM)
+    if calls == 1:
+        return [range(len(leaves))]
+    by_type: dict[Any, list[int]] = {}
+    for i, leaf in enumerate(leaves):
+        by_type.setdefault((leaf.shape, leaf.dtype), []).append(i)
+    even = [i for indices in by_type.values() for i in indices[len(indices) % calls :]]
+    rest = [i for indices in by_type.values() for i in indices[: len(indices) % calls]]
+    return [*(even[call::calls] for call in range(calls) if even), *chunks(rest, _LEAVES_PER_PROGRAM)]
+
+
 def _cast_distinct(leaves: Sequence[Any], dtype: np.dtype) -> list[Any]:
     results = list(leaves)
     for sharding, indices in by_placement(leaves):
@@ -110,7 +122,12 @@ def _cast_group(leaves: Sequence[Any], sharding: Any, dtype: np.dtype) -> list[A
         if in_host_memory(sharding):  # one at a time, since an offloaded tree may not fit its device
             on_device = sharding.with_memory_kind("device")
             return [jax.device_put(jax.device_put(leaf, on_device).astype(dtype), sharding) for leaf in leaves]
-        results = list(itertools.chain(*(_convert(dtype)(*part) for part in chunks(leaves, LEAVES_PER_PROGRAM))))
+        if len(leaves) <= _LEAVES_PER_PROGRAM:
+            results = _convert(dtype)(*leaves)
+        else:
+            parts = programs(leaves)
+            cast = [x for part in parts for x in _convert(dtype)(*(leaves[i] for i in part))]
+            results = replaced(leaves, [i for part in parts for i in part], cast)
         if len(sharding.device_set) == 1:
             return results
         return [x if x.size else jax.device_put(x, sharding) for x in results]  # XLA replicates empty arrays

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._base.cast import LEAVES_PER_PROGRAM, by_placement, chunks, where_it_is
+from mpjax._base.cast import by_placement, chunks, programs, where_it_is
 from mpjax._base.devices import in_host_memory
 from mpjax._base.flat import Flat
 
@@ -54,7 +54,7 @@ def all_finite(tree: Any) -> jax.Array:
             flags += [_finite(jax.device_put(leaf, sharding.with_memory_kind("device"))) for leaf in group]
         else:
             with where_it_is(group[0]):
-                flags += [_finite(*part) for part in chunks(group, LEAVES_PER_PROGRAM)]
+                flags += [_finite(*(group[i] for i in part)) for part in programs(group)]
     if not on_host or not flags:
         return jnp.asarray(on_host)
     if len(flags) == 1 or any(isinstance(flag, jax.core.Tracer) for flag in flags):
@@ -96,8 +96,8 @@ def _finite(*leaves: jax.Array) -> jax.Array:
 
 def _on_mesh(leaf: jax.Array) -> bool:
     """Tells whether the compiler may split this leaf among devices, in which case joining it would gather it."""
-    mesh = jax.typeof(leaf).sharding.mesh
-    return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
+    sharding = jax.typeof(leaf).sharding
+    return any(sharding.spec) or any(sharding.mesh.shape[name] > 1 for name in sharding.mesh.auto_axes)
 
 
 def _all(x: jax.Array) -> jax.Array:

@@ -257,6 +257,17 @@ def test_a_model_that_is_no_pytree_is_refused():
             mpjax.to(tree, "bf16")
 
 
+def test_a_tree_too_large_for_one_program(monkeypatch):
+    monkeypatch.setattr("mpjax._base.cast._LEAVES_PER_PROGRAM", 8)
+    data = [np.full(size, i, np.float32) for i, size in enumerate(np.random.default_rng(0).integers(1, 5, 30))]
+    leaves = jax.device_put(data)
+    for x, out in zip(data, mpjax.to(leaves, "f16"), strict=True):
+        np.testing.assert_array_equal(out, x.astype(np.float16), strict=True)
+    assert mpjax.all_finite(leaves)
+    for i, x in enumerate(data):
+        assert not mpjax.all_finite([*leaves[:i], jnp.asarray(x + np.inf), *leaves[i + 1 :]])
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_random_trees_agree_with_numpy(seed):
     rng = np.random.default_rng(seed)
