@@ -7,6 +7,7 @@ import jax
 from jax._src import effects
 from jax._src.core import NamedAxisEffect
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax._src.nn import functions as nn_functions
 from jax._src.source_info_util import Scope, user_frame
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 
@@ -61,6 +62,14 @@ def can_checkpoint(eqn: Any) -> bool:
     """Whether an equation's effects are allowed under both `jax.custom_jvp` and `jax.checkpoint`."""
     allowed = effects.custom_derivatives_allowed_effects, effects.remat_allowed_effects
     return not any(kind.filter_not_in(eqn.effects) for kind in allowed)
+
+
+def is_relu(eqn: Any) -> bool:
+    """Whether an equation is `jax.nn.relu` itself, derivative included."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    source = open_jaxpr(eqn.params["call_jaxpr"])[0].debug_info.func_src_info
+    return source.startswith(f"relu at {nn_functions.__file__}")
 
 
 def varying_axes(x: Any) -> frozenset[Any]:

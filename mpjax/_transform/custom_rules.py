@@ -28,7 +28,9 @@ def with_jvp(eqn: Step, plan: Plan, emit: Emit) -> Callable[..., Any]:
         active = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
         def written(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-            return jax.jvp(of_some(lambda *args: as_written(eqn, args), primals, active), pick(primals, active), tangents)
+            return jax.jvp(
+                of_some(lambda *args: as_written(eqn, args), primals, active), pick(primals, active), tangents
+            )
 
         facts = (*plan.site.inputs, *pick(plan.site.inputs, active))
         return _rounded(written, (primals, pick(tangents, active)), plan, emit, facts, plan.site.outputs * 2)

@@ -6,17 +6,18 @@ import numpy as np
 from jax.extend.core import Var
 from scipy.sparse import csgraph, csr_array
 
-from mpjax._transform.demands import residual_sums
 from mpjax._transform.graph import Graph, Step, variables
 from mpjax._transform.primitives import FUSIBLE, is_elementwise, size
+from mpjax._transform.streams import residual_sums
 
 _SOURCE, _SINK = 0, 1
 _UNCUTTABLE = 2**30
+_PACKED = 0.55  # half the bytes, but a value that is half already is better
 _RESOLUTION = 2**28  # the solver counts in int32
 
 
 def choose_saved(
-    graph: Graph, needed: Sequence[Var], held: Set[Var], fixed: Set[Var]
+    graph: Graph, needed: Sequence[Var], held: Set[Var], fixed: Set[Var], packable: Set[Var]
 ) -> tuple[list[Var], list[Step]]:
     """The values to save, and the steps that rebuild `needed` from them.
 
@@ -25,6 +26,7 @@ def choose_saved(
         needed: The values that the backward pass reads.
         held: Inputs that stay in memory anyway, such as weights.
         fixed: Inputs that are the same in each round of a loop. What follows from them alone is stored once.
+        packable: Values that can be stored in half their size.
     """
     cheap = _cheap_steps(graph)
     free = {*held, *graph.constants}
@@ -37,7 +39,9 @@ def choose_saved(
     # Each value is an edge from its node 2i to 2i + 1, which costs its bytes to cut.
     reached = _upstream(graph, needed, lambda var: var not in free and graph.producer(var) in cheap)
     node = {var: 2 * i for i, var in enumerate(reached, start=1)}
-    costs = np.array([0 if var in free else _bytes(var) for var in reached], dtype=float)
+    costs = np.array(
+        [0 if var in free else _bytes(var) * (_PACKED if var in packable else 1) for var in reached], dtype=float
+    )
     costs = np.ceil(costs * min(1.0, _RESOLUTION / max(costs.sum(), 1.0)))
     edges = {(node[var], node[var] + 1): cost for var, cost in zip(reached, costs) if cost}
     edges.update({(node[var] + 1, _SINK): _UNCUTTABLE for var in needed})

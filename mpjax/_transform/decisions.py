@@ -9,12 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mpjax._base.internals import scopes
 from mpjax._base.policy import Policy
 from mpjax._transform import fp8
-from mpjax._transform.demands import Demand
+from mpjax._transform.demands import FULL_PRECISION_SCOPE, Demand
 from mpjax._transform.facts import Facts
 from mpjax._transform.primitives import depth, dot_dimensions
 from mpjax._transform.product import F32, Rounding
+
+AUTOCAST_SCOPE = "autocast"
 
 _HALVES = (jnp.bfloat16, jnp.float16)
 _TINY_DEPTH = 4
@@ -60,6 +63,14 @@ class Decision:
     kept_by: frozenset[str]
 
 
+def frozen_by_scope(eqn: Any) -> Reason | None:
+    """The reason, if there is one, for which a scope around `eqn` says to leave it alone."""
+    names = scopes(eqn)
+    if AUTOCAST_SCOPE in names:
+        return Reason.INNER_AUTOCAST
+    return Reason.FULL_PRECISION if FULL_PRECISION_SCOPE in names else None
+
+
 def decide(eqn: Any, policy: Policy, facts: Facts, demand: Demand, scope: str, frozen: Reason | None) -> Decision:
     """Applies the rounding rules to one product. `frozen` is a reason to leave all products around it alone."""
     operands = [facts.of(atom) for atom in eqn.invars[:2]]
@@ -85,7 +96,10 @@ def decide(eqn: Any, policy: Policy, facts: Facts, demand: Demand, scope: str, f
     if policy.fp8 and fp8.gains(eqn) and not demand & wide:
         rounding = Rounding(policy.half, result, half_gradients, (fp8.FORWARD, fp8.FORWARD))
         return Decision(eqn, Reason.FP8, rounding, scope, paths, kept_by)
-    return Decision(eqn, Reason.ROUNDED, Rounding(policy.half, result, half_gradients), scope, paths, kept_by)
+    rounding = Rounding(policy.half, result, half_gradients)
+    if Demand.STREAM in demand and result != written == F32 and eqn.primitive.name == "dot_general":
+        rounding = dataclasses.replace(rounding, result=F32, accumulates=True)
+    return Decision(eqn, Reason.ROUNDED, rounding, scope, paths, kept_by)
 
 
 def _reason_to_keep(eqn: Any, demand: Demand, kept: bool) -> Reason | None:

@@ -10,8 +10,9 @@ from jax.extend.core import Var
 
 from mpjax._base.internals import scopes
 from mpjax._transform import nested
-from mpjax._transform.graph import Graph, variables
-from mpjax._transform.primitives import ILL_CONDITIONED, MAGNIFYING, is_product, size
+from mpjax._transform.graph import Graph
+from mpjax._transform.primitives import ILL_CONDITIONED, MAGNIFYING, is_product
+from mpjax._transform.streams import residual_sums, stream_terms
 
 FULL_PRECISION_SCOPE = "full_precision"
 
@@ -24,6 +25,7 @@ class Demand(enum.IntFlag):
     AUXILIARY = enum.auto()  # a result beside the loss; one that is summed first, like a batch statistic, is not
     MAGNIFIED = enum.auto()  # a softmax, a ranking or a `full_precision` function
     RESIDUAL = enum.auto()  # a sum with another branch, which can pass float16's range
+    STREAM = enum.auto()  # the same, where the kernel itself can add the product to a float32 stream
     SOLVER = enum.auto()  # a decomposition or a solve
     TOLERANCE = enum.auto()  # the test of the loop around it; this alone also reaches through products
 
@@ -56,6 +58,8 @@ def find_demands(graph: Graph, outputs: tuple[Demand, ...]) -> Demands:
                 own |= Demand.MAGNIFIED
             operands = through_bodies(eqn, results)[0] if nested.bodies(eqn) else _through(eqn, results)
             add(eqn.invars, [demand | own for demand in operands])
+        for var in filter(graph.producer, stream_terms(graph)):
+            demands[var] |= Demand.STREAM
         known[outputs] = demands
     return known[outputs]
 
@@ -103,18 +107,3 @@ def _through(eqn: Any, results: Sequence[Demand]) -> list[Demand]:
     elif name == "reduce_sum":
         demand &= ~(Demand.AUXILIARY | Demand.RESIDUAL)
     return [demand] * len(eqn.invars)
-
-
-def residual_sums(graph: Graph) -> set[Any]:
-    """The additions of two branches of equal size, as opposed to a bias or the terms of an activation function."""
-    branch: dict[Var, Any] = {}  # the nearest product or sum upstream; an input is its own
-    sums = set()
-    for eqn in graph.steps:
-        operands = variables(eqn.invars)
-        largest = max(map(size, operands), default=0)
-        branches = list(dict.fromkeys(branch.get(var, var) for var in operands if size(var) == largest))
-        if eqn.primitive.name in ("add", "sub") and len(branches) > 1 and largest == size(eqn.outvars[0]):
-            sums.add(eqn)
-        starts = len(branches) != 1 or is_product(eqn)
-        branch.update(dict.fromkeys(eqn.outvars, eqn if starts else branches[0]))
-    return sums

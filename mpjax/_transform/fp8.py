@@ -45,4 +45,6 @@ def matmul(stock: Any, a: Any, b: Any, magnitudes: Sequence[Any], rounding: Any)
         scale = scale * step
     # The default precision selects fast accumulation, which is too coarse for gradients.
     precision = (jax.lax.Precision.HIGHEST,) * 2 if rounding.backward else None
-    return (stock(*operands, precision=precision, preferred_element_type=np.dtype("float32")) * scale).astype(rounding.result)
+    return (stock(*operands, precision=precision, preferred_element_type=np.dtype("float32")) * scale).astype(
+        rounding.result
+    )

@@ -85,7 +85,9 @@ def _differentiable_call(
     """The call, the positions of the arrays to differentiate, and a function that arranges their gradients."""
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
     if not all(-len(args) <= i < len(args) for i in numbers):
-        raise TypeError(f"value_and_grad: argnums={argnums} needs more than the {len(args)} positional arguments given.")
+        raise TypeError(
+            f"value_and_grad: argnums={argnums} needs more than the {len(args)} positional arguments given."
+        )
     numbers = [i % len(args) for i in numbers]
     args = put(args, numbers, map(_with_arrays, pick(args, numbers)))
     call = Call(fun, args, kwargs)
@@ -113,7 +115,11 @@ def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
     if has_aux and not is_pair:
         raise TypeError(f"has_aux=True, so the loss function must return (loss, aux), but it returned {_kind(result)}.")
     loss, aux = result if has_aux else (result, None)
-    if not (is_array(loss) or isinstance(loss, float)) or jnp.shape(loss) or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
+    if (
+        not (is_array(loss) or isinstance(loss, float))
+        or jnp.shape(loss)
+        or not jnp.issubdtype(jnp.result_type(loss), jnp.floating)
+    ):
         fix = "Pass has_aux=True." if is_pair and not has_aux else "Reduce it, say with .mean()."
         raise TypeError(f"The loss must be a floating scalar, but the loss function returned {_kind(loss)}. {fix}")
     return jnp.asarray(loss), aux

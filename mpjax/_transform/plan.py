@@ -11,16 +11,14 @@ from jax.extend.core import jaxprs_in_params
 from mpjax._base.internals import scopes, transforms
 from mpjax._base.policy import Policy
 from mpjax._transform import demands, facts, nested
-from mpjax._transform.decisions import Decision, Reason, decide
-from mpjax._transform.demands import FULL_PRECISION_SCOPE, Demand
+from mpjax._transform.decisions import Decision, Reason, decide, frozen_by_scope
+from mpjax._transform.demands import Demand
 from mpjax._transform.facts import Fact
 from mpjax._transform.flatten import step_contents
 from mpjax._transform.graph import Graph
 from mpjax._transform.kernels import Fusion, Miss, fuse
+from mpjax._transform.narrowing import narrow
 from mpjax._transform.primitives import PRODUCTS
-from mpjax._transform.product import F32
-
-AUTOCAST_SCOPE = "autocast"
 
 
 class Site(NamedTuple):
@@ -96,9 +94,8 @@ def make_plan(graph: Graph, site: Site) -> Plan:
         holds = step_contents(eqn)
         if not holds.products:
             continue
-        names = scopes(eqn)
-        scope = "/".join(filter(None, [site.scope, *names]))
-        frozen = site.frozen or _frozen(site.policy, names)
+        scope = "/".join(filter(None, [site.scope, *scopes(eqn)]))
+        frozen = site.frozen or frozen_by_scope(eqn)
         if after_gradient and not holds.backward and "jvp" not in transforms(eqn):
             frozen = frozen or Reason.OPTIMIZER
         after_gradient |= holds.backward
@@ -109,15 +106,8 @@ def make_plan(graph: Graph, site: Site) -> Plan:
             operands = [origins.of(atom) for atom in eqn.invars]
             children[eqn] = _plan_bodies(eqn, around, operands, [needs[var] for var in eqn.outvars])
     fused, fusions, misses = fuse(graph, origins, decisions, enabled=bool(site.policy.fuse))
+    fused = narrow(fused, decisions, origins, {fusion.rewrite for fusion in fusions if fusion.kernel == "attention"})
     return Plan(fused, site, decisions, children, fusions, misses)
-
-
-def _frozen(policy: Policy, names: Sequence[str]) -> Reason | None:
-    if policy.compute == F32:
-        return Reason.OFF
-    if AUTOCAST_SCOPE in names:
-        return Reason.INNER_AUTOCAST
-    return Reason.FULL_PRECISION if FULL_PRECISION_SCOPE in names else None
 
 
 def _plan_bodies(eqn: Any, site: Site, operands: Sequence[Fact], results: Sequence[Demand]) -> list[Plan]:
@@ -126,7 +116,9 @@ def _plan_bodies(eqn: Any, site: Site, operands: Sequence[Fact], results: Sequen
         site = site._replace(frozen=site.frozen or Reason.OPAQUE)
         graphs = {jaxpr: nested.graph_of(jaxpr) for jaxpr in jaxprs_in_params(eqn.params)}
         return [
-            _shared_plan(jaxpr, site._replace(inputs=(Fact(),) * len(g.inputs), outputs=(Demand.NONE,) * len(g.outputs)))
+            _shared_plan(
+                jaxpr, site._replace(inputs=(Fact(),) * len(g.inputs), outputs=(Demand.NONE,) * len(g.outputs))
+            )
             for jaxpr, g in graphs.items()
         ]
     if eqn.primitive.name in ("remat2", "custom_jvp_call", "custom_vjp_call", "while"):

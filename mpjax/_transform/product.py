@@ -41,6 +41,7 @@ class Rounding:
         measured: For each 8-bit operand, whether its largest magnitude is the one passed after the operands. A
             linear program cannot measure a tangent or cotangent, so the lowering does.
         backward: Whether the product belongs to the backward pass.
+        accumulates: Whether the result is float32 only so that the kernel can add it to a residual stream.
     """
 
     half: np.dtype
@@ -49,6 +50,7 @@ class Rounding:
     fp8: tuple[Any, Any] | None = None
     measured: tuple[bool, ...] = (True, True)
     backward: bool = False
+    accumulates: bool = False
 
     def __repr__(self) -> str:
         return f"{'fp8' if self.fp8 else short_name(self.half)}->{short_name(self.result)}"
@@ -98,20 +100,33 @@ def _bind(stock: Stock, rounding: Rounding, *operands: Any) -> jax.Array:
     return _TWINS[stock.primitive.name].bind(*operands, stock=stock, rounding=rounding)
 
 
-def _lower(a: Any, b: Any, *rest: Any, stock: Stock, rounding: Rounding, platform: str | None) -> jax.Array:
-    cuda = platform == "cuda"
-    if rounding.fp8 and fp8.is_available(cuda):
-        return fp8.matmul(stock, a, b, rest, rounding)
-    rest = () if rounding.fp8 else rest
-    if cuda and stock.primitive.name == "conv_general_dilated" and rounding.result != rounding.half:
+def _lower(context: Any, *args: Any, stock: Stock, rounding: Rounding, platform: str | None) -> Any:
+    def compute(a: Any, b: Any, *rest: Any) -> jax.Array:
+        if rounding.fp8 and fp8.is_available(platform == "cuda"):
+            return fp8.matmul(stock, a, b, rest, rounding)
+        a, rest = a.astype(rounding.half), () if rounding.fp8 else rest
+        if platform == "cuda":
+            return _on_cuda(stock, rounding, internals.is_partitioned(context), a, b, *rest)
+        result = stock(a, b.astype(rounding.half), *rest, preferred_element_type=rounding.result)
+        if platform == "cpu" and rounding.result != rounding.half:
+            # XLA folds a following transpose into the dot, giving a mixed-type form that its CPU runtime cannot run.
+            return jax.lax.optimization_barrier(result)
+        return result
+
+    return mlir.lower_fun(compute, multiple_results=False)(context, *args)
+
+
+def _on_cuda(stock: Stock, rounding: Rounding, partitioned: bool, a: Any, b: Any, *rest: Any) -> jax.Array:
+    half, result = rounding.half, rounding.result
+    if stock.primitive.name == "conv_general_dilated":
         # cuDNN has no float32 result for half operands: XLA would run the whole convolution in float32.
-        room = _HEADROOM if rounding.half == jnp.float16 and not rounding.backward else 1.0
-        return stock(a.astype(rounding.half), (b / room).astype(rounding.half)).astype(rounding.result) * room
-    result = stock(a.astype(rounding.half), b.astype(rounding.half), *rest, preferred_element_type=rounding.result)
-    if platform == "cpu" and rounding.result != rounding.half:
-        # XLA folds a following transpose into the dot, giving a mixed-type form that its CPU runtime cannot run.
-        return jax.lax.optimization_barrier(result)
-    return result
+        room = _HEADROOM if half == jnp.float16 and result != half and not rounding.backward else 1.0
+        return stock(a / room, b.astype(half)).astype(result) * room
+    # XLA would merge dots that share an operand, and then copy their results and cotangents apart and together.
+    a, b = jax.lax.optimization_barrier((a, b.astype(half)))
+    # Under tensor parallelism a float32 result would double the traffic between cards.
+    emitted = half if rounding.accumulates and partitioned else result
+    return stock(a, b, *rest, preferred_element_type=emitted).astype(result)
 
 
 def _abstract(a: Any, b: Any, *rest: Any, stock: Stock, rounding: Rounding) -> Any:
@@ -203,8 +218,7 @@ def _twin(name: str) -> Primitive:
     ad.primitive_transposes[twin] = _transpose
     internals.define_batching(twin, _batch)
     for platform in (None, "cpu", "cuda"):
-        lowering = mlir.lower_fun(functools.partial(_lower, platform=platform), multiple_results=False)
-        mlir.register_lowering(twin, lowering, platform=platform)
+        mlir.register_lowering(twin, functools.partial(_lower, platform=platform), platform=platform)
     return twin
 
 

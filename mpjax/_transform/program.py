@@ -11,14 +11,15 @@ import jax
 
 from mpjax._base.policy import Policy
 from mpjax._transform.arguments import Template, separate
-from mpjax._transform.decisions import Reason
+from mpjax._transform.decisions import AUTOCAST_SCOPE, Reason
 from mpjax._transform.demands import Demand
 from mpjax._transform.emit import emit
 from mpjax._transform.facts import Fact
 from mpjax._transform.flatten import flatten
 from mpjax._transform.graph import Graph
-from mpjax._transform.plan import AUTOCAST_SCOPE, Plan, Site, make_plan
+from mpjax._transform.plan import Plan, Site, make_plan
 from mpjax._transform.primitives import flops
+from mpjax._transform.product import F32
 
 # Below this many operations a float32 product is not worth a warning.
 _LARGE_FLOPS = 2**24
@@ -82,7 +83,8 @@ def plan_call(
     named = named or bool(policy.keep)
     inputs = [Fact()] * len(tracers) + [Fact(paths=frozenset([path] if named and path else [])) for path in paths]
     policy = dataclasses.replace(policy, fuse=fuse if policy.fuse is None else policy.fuse)
-    plan = make_plan(graph, Site(policy, tuple(inputs), tuple(demands), "" if named else None))
+    frozen = Reason.OFF if policy.compute == F32 else None
+    plan = make_plan(graph, Site(policy, tuple(inputs), tuple(demands), "" if named else None, frozen))
     _check_keep(plan)
     return Program(plan, list(tracers.values()), templates[0])
 

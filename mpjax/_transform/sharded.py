@@ -10,7 +10,9 @@ from jax.experimental.custom_partitioning import custom_partitioning
 Labels = Sequence[Sequence[str]]
 
 
-def per_shard(kernel: Callable[..., Any], operands: Labels, results: Labels, split: Sequence[str]) -> Callable[..., Any]:
+def per_shard(
+    kernel: Callable[..., Any], operands: Labels, results: Labels, split: Sequence[str]
+) -> Callable[..., Any]:
     """`kernel`, partitioned like its first operand.
 
     Args:
@@ -30,7 +32,12 @@ def per_shard(kernel: Callable[..., Any], operands: Labels, results: Labels, spl
         def shardings(arrays: Labels) -> list[Any]:
             return [jax.NamedSharding(mesh, jax.P(*map(placed.get, labels))) for labels in arrays]
 
-        return mesh, lambda *args: list(map(total, kernel(*args), results)), shardings(results), tuple(shardings(operands))
+        return (
+            mesh,
+            lambda *args: list(map(total, kernel(*args), results)),
+            shardings(results),
+            tuple(shardings(operands)),
+        )
 
     whole = dict.fromkeys(label for labels in (*operands, *results) for label in labels if label not in split)
     rule = " -> ".join(", ".join(map(" ".join, arrays)) for arrays in (operands, results))

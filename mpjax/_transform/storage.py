@@ -4,7 +4,6 @@ JAX linearizes the program, which shows exactly the values that its derivative r
 from which those follow, and the linear part then runs under `jax.checkpoint`, behind the steps that rebuild them.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +12,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Var
 
 from mpjax._base.internals import can_checkpoint
+from mpjax._transform import packing
 from mpjax._transform.cut import choose_saved
 from mpjax._transform.flatten import flatten
 from mpjax._transform.graph import Graph, evaluate, variables
 from mpjax._transform.plan import Site
+from mpjax._transform.streams import norm_inputs
 from mpjax._transform.subsets import of_some, pick, put
 
 
@@ -45,7 +46,9 @@ def with_chosen_storage(
     return fun(*args)
 
 
-def _run_apart(joint: Graph, site: Site, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def _run_apart(
+    joint: Graph, site: Site, primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
     """Runs a graph from primals and tangents to results and their tangents, in a forward and a linear part."""
     inputs, tangent_inputs = joint.inputs[: len(primals)], joint.inputs[len(primals) :]
     results, result_tangents = joint.outputs[: len(joint.outputs) // 2], joint.outputs[len(joint.outputs) // 2 :]
@@ -62,18 +65,25 @@ def _run_apart(joint: Graph, site: Site, primals: Sequence[Any], tangents: Seque
 
     carried = range(site.fixed, site.fixed + (site.carried or 0))
     held = {var for i, var in enumerate(inputs) if i < site.fixed or not (i in carried or site.inputs[i].activation)}
-    saved, rebuilt = choose_saved(forward, list(read), held, fixed=set(inputs[: site.fixed]))
-    values = evaluate(dataclasses.replace(forward, outputs=[*results, *saved]).pruned(), primals)
-
     nonzero = [i for i, atom in enumerate(result_tangents) if isinstance(atom, Var) and atom in is_linear]
-    linear = Graph([*saved, *tangent_inputs], [*rebuilt, *linear_steps], pick(result_tangents, nonzero), joint.constants)
-    # Outside a loop XLA would merge the rebuilt values with the forward pass's, and so store them after all.
-    fenced = [] if site.carried is not None else [i for i, var in enumerate(saved) if var not in held]
+    packable = {var: axes for var, axes in norm_inputs(forward).items() if var not in held}
+    while True:
+        saved, rebuilt = choose_saved(forward, list(read), held, set(inputs[: site.fixed]), packable.keys())
+        steps = [*rebuilt, *linear_steps]
+        linear = Graph([*saved, *tangent_inputs], steps, pick(result_tangents, nonzero), joint.constants)
+        refused = [var for var in saved if var in packable and not packing.tolerates_packing(var, forward, linear)]
+        if not refused:
+            break
+        packable = {var: axes for var, axes in packable.items() if var not in refused}
 
-    def run_linear(saved: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-        saved = put(saved, fenced, map(jax.lax.optimization_barrier, pick(saved, fenced)))
-        return evaluate(linear, [*saved, *tangents])
+    values, stored = packing.run_and_save(forward, primals, saved, packable)
+    if site.carried is None:
+        # Outside a loop XLA would merge the rebuilt values with the forward pass's, and so store them after all.
+        fenced = [i for i, var in enumerate(saved) if var not in held]
+        stored = put(stored, fenced, jax.lax.optimization_barrier(pick(stored, fenced)))
 
-    found = jax.checkpoint(run_linear, prevent_cse=False)(values[len(results) :], tangents)
-    zeros = [SymbolicZero(jax.typeof(value).to_tangent_aval()) for value in values[: len(results)]]
-    return values[: len(results)], put(zeros, nonzero, found)
+    def run_linear(stored: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        return evaluate(linear, [*map(packing.restore, stored), *tangents])
+
+    found = jax.checkpoint(run_linear, prevent_cse=False)(stored, tangents)
+    return values, put([SymbolicZero(jax.typeof(value).to_tangent_aval()) for value in values], nonzero, found)

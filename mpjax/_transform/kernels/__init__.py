@@ -59,7 +59,9 @@ def fuse(
         fused = graph.rewritten(fusion.rewrite for fusion in found)
         alive = set(fused.steps)
         clean = [fusion for fusion in found if alive.isdisjoint(fusion.products)]
-        misses += [Miss(kernel, "its intermediate values are used elsewhere", f.products) for f in found if f not in clean]
+        misses += [
+            Miss(kernel, "its intermediate values are used elsewhere", f.products) for f in found if f not in clean
+        ]
         graph = fused if len(clean) == len(found) else graph.rewritten(fusion.rewrite for fusion in clean)
         fusions += clean
     return graph, fusions, misses

@@ -176,7 +176,9 @@ def _conjuncts(graph: Graph, facts: Facts, mask: _Operand) -> list[_Operand]:
 
 def _number(graph: Graph, facts: Facts, atom: Atom) -> float | None:
     """The value of an array that repeats one constant."""
-    while size(atom) > 1 and (step := graph.producer(atom, "broadcast_in_dim", "convert_element_type", "pvary", "transpose", "reshard")):
+    while size(atom) > 1 and (
+        step := graph.producer(atom, "broadcast_in_dim", "convert_element_type", "pvary", "transpose", "reshard")
+    ):
         if step.primitive.name == "convert_element_type" and not axes.only_moves_axes(step):
             break
         atom = step.invars[0]
@@ -236,14 +238,18 @@ def _dot_operands(dot: Step, view: View, keys_axis: Axis, width: Axis) -> tuple[
     raise Mismatch("the softmax does not run over the keys")
 
 
-def _roles(shared: View, own: View, query: _Operand, in_keys: set[Any], keys_axis: Axis) -> tuple[View, Axis, Axis, Axis]:
+def _roles(
+    shared: View, own: View, query: _Operand, in_keys: set[Any], keys_axis: Axis
+) -> tuple[View, Axis, Axis, Axis]:
     """Sorts the axes into batch, query position, key head, and queries that share a key head."""
     lengths = [axis for axis in own if in_keys.isdisjoint(leaves(axis))]
     length = max(lengths, key=lambda axis: (extent(axis) == extent(keys_axis), extent(axis)), default=())
     order = leaves(*query.view)
     batch = sorted(filter(None, shared), key=lambda axis: order.index(leaves(axis)[0]))
     # Which is which changes only the transposes around the kernel.
-    has_heads = len(shared) > 1 or (batch and length and order.index(leaves(length)[0]) < order.index(leaves(batch[0])[0]))
+    has_heads = len(shared) > 1 or (
+        batch and length and order.index(leaves(length)[0]) < order.index(leaves(batch[0])[0])
+    )
     others = leaves(batch.pop() if batch and has_heads else (), *(axis for axis in own if axis is not length))
     heads, group = (tuple(f for f in others if (f in in_keys) == wanted) for wanted in (True, False))
     return tuple(batch), length, heads, group

@@ -34,7 +34,9 @@ def forward(config: Any, q: Any, k: Any, v: Any, *bias: Any) -> list[jax.Array]:
     args = _merged(config, q, k, v, *bias)
     graph = _trace(config, args)
     kernel = next(step for step in graph.steps if step.primitive is CUDNN_FORWARD)
-    out, normaliser = evaluate(Graph(graph.inputs, graph.steps, kernel.outvars, graph.constants).pruned(), [args[0], *args], _bare)
+    out, normaliser = evaluate(
+        Graph(graph.inputs, graph.steps, kernel.outvars, graph.constants).pruned(), [args[0], *args], _bare
+    )
     return [out.reshape(q.shape), normaliser.swapaxes(1, 2).reshape(q.shape[:-1])]
 
 
@@ -60,7 +62,11 @@ def _bias_shape(config: Any, q: Any, bias: Any) -> tuple[int, ...]:
     """cuDNN broadcasts a bias over the whole batch or over all heads, and its gradient needs every head."""
     batch, heads = bias.shape[:-4], bias.shape[-4:-2]
     every_head = config.bias_gradient or math.prod(heads) > 1
-    return *(q.shape[:-4] if math.prod(batch) > 1 else batch), *(q.shape[-3:-1] if every_head else heads), *bias.shape[-2:]
+    return (
+        *(q.shape[:-4] if math.prod(batch) > 1 else batch),
+        *(q.shape[-3:-1] if every_head else heads),
+        *bias.shape[-2:],
+    )
 
 
 def _merged(config: Any, q: Any, k: Any, v: Any, *bias: Any) -> list[Any]:

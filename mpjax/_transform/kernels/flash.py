@@ -14,8 +14,8 @@ from jax.interpreters import ad, batching, mlir
 
 from mpjax._base import internals
 from mpjax._transform.kernels import cudnn
-from mpjax._transform.sharded import per_shard
 from mpjax._transform.product import rounded_einsum
+from mpjax._transform.sharded import per_shard
 
 
 class Config(NamedTuple):

@@ -19,8 +19,10 @@ from mpjax._transform.kernels.formula import Formula, vary_alike
 from mpjax._transform.product import rounded_einsum
 from mpjax._transform.subsets import pick, put
 
-# The formula's first op is the logits. Among the kernel's inputs, which are keyed by op, these two stand for it.
-_LOGITS, _HIDDEN, _MATRIX = 0, -2, -1
+# The formula's first op is the logits. Among the kernel's inputs, which are keyed by op, these stand for it:
+# `hidden @ matrix * _HEADROOM + offset`. The headroom is for float16's range.
+_LOGITS, _HIDDEN, _MATRIX, _OFFSET = 0, -1, -2, -3
+_HEADROOM = 16.0
 
 # Under float16 the rows' cotangents are scaled to this, whatever the loss scale: large enough to keep small
 # probabilities, and with room for a loss whose slope is up to a thousand.
@@ -68,28 +70,17 @@ def choose_chunks(rows: Sequence[int], width: int) -> tuple[int, int] | None:
     return axis, exact[0] if exact else min(wanted, rows[axis])
 
 
-def reduce_row(primitive: Any, params: Any, classes: int, x: jax.Array) -> jax.Array:
-    """A reduction over the classes."""
-    x = jnp.broadcast_to(x, (*x.shape[:-1], classes))
-    return primitive.bind(x, **(dict(params) | {"axes": (x.ndim - 1,)}))[..., None]
-
-
-def pick_class(classes: int, fill: Any, x: jax.Array, label: jax.Array) -> jax.Array:
-    """A gather, written as a masked sum, which joins the other reductions and whose transpose is no scatter."""
-    label = label.astype(jnp.int32)
-    within = jnp.clip(label, 0, classes - 1)
-    picked = jnp.where(jnp.arange(classes) == within, x, 0).sum(-1, keepdims=True, dtype=x.dtype)
-    return picked if fill is None else jnp.where(label == within, picked, fill)
-
-
 def reduce_rows(spec: Spec, tail: Graph | None, hidden: Any, matrix: Any, *rest: Any) -> list[jax.Array]:
     """The rows' results and, if there is a `tail` that sums them, their total."""
     hidden = jnp.moveaxis(hidden, spec.hidden_axis, -1)
     for bounds in spec.slices:
         hidden = hidden[tuple(slice(*bound) for bound in bounds)]
     count = len(spec.formula.inputs)
-    inputs = spec.formula.arrange(rest[:count]) | {_HIDDEN: hidden.reshape(*spec.rows, -1), _MATRIX: matrix}
-    inputs = {op: x.astype(jnp.float32) if op < 0 else x for op, x in inputs.items()}
+    hidden, matrix = hidden.reshape(*spec.rows, -1).astype(jnp.float32), matrix.astype(jnp.float32)
+    # What all classes share is often far larger than their differences, so it is computed apart, in float32.
+    centre = jax.lax.stop_gradient(matrix.mean(1 - spec.matrix_axis, keepdims=True))
+    offset = (hidden * centre.ravel()).sum(-1, keepdims=True)
+    inputs = spec.formula.arrange(rest[:count]) | {_HIDDEN: hidden, _MATRIX: matrix - centre, _OFFSET: offset}
     inputs = dict(zip(inputs, vary_alike(*inputs.values())))
 
     def finish(values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
@@ -119,13 +110,19 @@ def reduce_rows(spec: Spec, tail: Graph | None, hidden: Any, matrix: Any, *rest:
     def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, Any]:
         inputs, others, values, computed = residuals
         ((active, (gradients, unit)),) = computed.items()
-        given = {i: ct for i, ct in enumerate(cotangents) if not isinstance(ct, SymbolicZero) and ct.dtype != jax.dtypes.float0}
+        given = {
+            i: ct
+            for i, ct in enumerate(cotangents)
+            if not isinstance(ct, SymbolicZero) and ct.dtype != jax.dtypes.float0
+        }
         weights, of_others = pull(values, others, given)
-        if tail and list(given) == [len(values)]:
-            unit = unit * cotangents[-1]
-        else:
-            gradients, unit = _sweep(spec, active, inputs, weights)[1]
-        return {op: (gradients[op] * unit).astype(x.dtype) if op in active else None for op, x in inputs.items()}, of_others
+        factor = cotangents[-1]
+        if not tail or list(given) != [len(values)]:
+            (gradients, unit), factor = _sweep(spec, active, inputs, weights)[1], 1.0
+        factor = factor if unit is None else factor * unit
+        return {
+            op: (gradients[op] * factor).astype(x.dtype) if op in active else None for op, x in inputs.items()
+        }, of_others
 
     fun = jax.custom_vjp(run)
     fun.defvjp(forward, backward, symbolic_zeros=True)
@@ -133,25 +130,37 @@ def reduce_rows(spec: Spec, tail: Graph | None, hidden: Any, matrix: Any, *rest:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _sweep(spec: Spec, active: Sequence[int], inputs: Mapping[int, Any], weights: Mapping[int, Any]) -> Any:
-    """The rows' results; and the gradients of their weighted sum for the `active` inputs, with their unit."""
+def _sweep(spec: Spec, active: Sequence[int], *args: Any) -> Any:
+    """`_loop`, sealed from partial evaluation, which would hoist broadcasts out of it and fill a chunk with each."""
+    loop = functools.partial(_loop, spec, active)
+    sealed = jax.custom_jvp(lambda *args: loop(*args))
+    sealed.defjvp(functools.partial(jax.jvp, loop))
+    return sealed(*args)
+
+
+def _loop(spec: Spec, active: Sequence[int], inputs: Mapping[int, Any], weights: Mapping[int, Any]) -> Any:
+    """The rows' results; and the gradients of their weighted sum for the `active` inputs, with their unit if not 1."""
     axis, count = spec.chunks
-    unit = jnp.float32(1)
+    unit = None
     if spec.half == jnp.float16 and weights:
         largest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, (abs(w).max() for w in weights.values())))
-        unit = jnp.where(largest == 0, unit, largest / _FLOAT16_WEIGHT)
+        unit = jnp.where(largest == 0, 1, largest / _FLOAT16_WEIGHT)
+        weights = {i: (w / unit).astype(w.dtype) for i, w in weights.items()}
     per_row = {op for op, x in inputs.items() if op != _MATRIX and x.shape[axis] > 1}
-    inputs = {op: x.astype(spec.half) if op < 0 else x for op, x in inputs.items()}
-    sides = [op for op in active if op >= 0]
+    inputs = {op: x.astype(spec.half) if op in (_HIDDEN, _MATRIX) else x for op, x in inputs.items()}
+    sides = [op for op in active if op not in (_HIDDEN, _MATRIX)]
+    room = _HEADROOM if spec.half == jnp.float16 else 1.0
     matrix = "dv" if spec.matrix_axis == 0 else "vd"
     product = functools.partial(rounded_einsum, half=spec.half)
 
     def chunk(totals: Mapping[int, Any], part: Any) -> tuple[Any, Any]:
         given, cotangents = {**inputs, **part[0]}, part[1]
-        logits = product(f"...d,{matrix}->...v", given[_HIDDEN], given[_MATRIX], result=jnp.float32)
+        logits = product(f"...d,{matrix}->...v", given[_HIDDEN] / room, given[_MATRIX], result=spec.half)
+        logits = logits.astype(jnp.float32) * room
 
         def row_wise(logits: Any, sides: Mapping[int, Any]) -> tuple[Any, Any]:
-            values = spec.formula.run({**given, **sides, _LOGITS: logits}, spec.results)
+            known = {**given, **sides}
+            values = spec.formula.run(known | {_LOGITS: logits + known[_OFFSET]}, spec.results)
             return {i: values[i] for i in cotangents}, values
 
         if not active:
@@ -163,12 +172,15 @@ def _sweep(spec: Spec, active: Sequence[int], inputs: Mapping[int, Any], weights
             found[_HIDDEN] = product(f"...v,{matrix}->...d", dlogits, given[_MATRIX], result=spec.half)
         if _MATRIX in active:
             found[_MATRIX] = product(f"...v,...d->{matrix}", dlogits, given[_HIDDEN], result=jnp.float32)
-        return {op: total + found[op] for op, total in totals.items()}, (values, {op: found[op] for op in found if op in per_row})
+        return {op: total + found[op] for op, total in totals.items()}, (
+            values,
+            {op: found[op] for op in found if op in per_row},
+        )
 
     totals = {op: jnp.zeros_like(inputs[op], jnp.float32) for op in active if op not in per_row}
     parts = (
         {op: _divide(inputs[op], axis, count, "edge") for op in per_row},
-        {i: _divide((w / unit).astype(w.dtype), axis, count, "constant") for i, w in weights.items()},
+        {i: _divide(w, axis, count, "constant") for i, w in weights.items()},
     )
     totals, stacked = jax.lax.scan(chunk, totals, parts)
     values, gradients = jax.tree.map(lambda x: _join(x, axis, spec.rows[axis]), stacked)

@@ -17,7 +17,7 @@ from mpjax._transform.constants import value_of
 from mpjax._transform.decisions import Decision
 from mpjax._transform.facts import Facts
 from mpjax._transform.graph import Atom, Graph, Rewrite, Step, variables
-from mpjax._transform.kernels import axes, loss
+from mpjax._transform.kernels import axes, loss, rows
 from mpjax._transform.kernels.axes import Layout, Mismatch, View, extent, leaves
 from mpjax._transform.kernels.formula import Builder, Op, portable
 from mpjax._transform.kernels.weighted_sum import downstream, find_weighted_sum
@@ -54,15 +54,17 @@ def _class_axis(graph: Graph, dot: Step) -> int | None:
     return None
 
 
-def match(graph: Graph, facts: Facts, decisions: dict[Step, Decision], dot: Step) -> tuple[Rewrite, Sequence[Step], str]:
+def match(
+    graph: Graph, facts: Facts, decisions: dict[Step, Decision], dot: Step
+) -> tuple[Rewrite, Sequence[Step], str]:
     """The chunked form of `dot` and the row-wise work after it."""
     rounding, side = decisions[dot].rounding, _class_axis(graph, dot)
     assert side is not None
     if rounding is None or dot.outvars[0].aval.dtype != F32:
         raise Mismatch(f"the projection stays as written: {decisions[dot].reason.value}")
     region = _Region(graph, facts, dot, side)
-    rows = tuple(axis for axis in region.rows if axis)
-    formula, extra = region.builder.finish((*rows, region.classes))
+    row_axes = tuple(axis for axis in region.rows if axis)
+    formula, extra = region.builder.finish((*row_axes, region.classes))
     results = list(region.results)
     tainted = downstream(graph, dot.outvars)
     if not tainted.isdisjoint(variables(extra)):
@@ -70,20 +72,23 @@ def match(graph: Graph, facts: Facts, decisions: dict[Step, Decision], dot: Step
 
     hidden, matrix = dot.invars[1 - side], dot.invars[side]
     contracted = dot.params["dimension_numbers"][0]
-    chunks = loss.choose_chunks([extent(axis) for axis in rows], hidden.aval.shape[contracted[1 - side][0]])
+    matrix_axis = contracted[side][0]
+    if transposed := graph.producer(matrix, "transpose"):  # a tied embedding
+        matrix, matrix_axis = transposed.invars[0], transposed.params["permutation"][matrix_axis]
+    chunks = loss.choose_chunks([extent(axis) for axis in row_axes], hidden.aval.shape[contracted[1 - side][0]])
     if chunks is None:
         raise Mismatch("its logits are no larger than its output matrix")
     spec = loss.Spec(
         formula=formula,
         results=tuple(op for op, _, _ in region.results.values()),
         layouts=tuple(
-            (Layout.between((*rows, ()), view, full=True), summed) for _, view, summed in region.results.values()
+            (Layout.between((*row_axes, ()), view, full=True), summed) for _, view, summed in region.results.values()
         ),
         half=rounding.half,
         hidden_axis=contracted[1 - side][0],
-        matrix_axis=contracted[side][0],
+        matrix_axis=matrix_axis,
         slices=tuple(region.slices),
-        rows=tuple(map(extent, rows)),
+        rows=tuple(map(extent, row_axes)),
         chunks=chunks,
     )
     tail = find_weighted_sum(graph, results, region.smooth, tainted)
@@ -123,7 +128,11 @@ class _Region:
                     self._expose(var, f"its logits are also used by {step.primitive.name}")
                 continue
             result = step.outvars[0]
-            if step.primitive.name != "stop_gradient" and result.aval.dtype == F32 and not self.smooth.isdisjoint(inside):
+            if (
+                step.primitive.name != "stop_gradient"
+                and result.aval.dtype == F32
+                and not self.smooth.isdisjoint(inside)
+            ):
                 self.smooth.add(result)
             self._unbranched &= graph.only_consumer(result) is not None
             for consumer in graph.consumers(result) if result in self._values else ():
@@ -149,7 +158,7 @@ class _Region:
         """Adds `step` to the formula, if it treats each row by itself."""
         name, (op, view) = step.primitive.name, self._values[inside[0]]
         found: tuple[int, View | None] = op, None
-        if axes.only_moves_axes(step):
+        if axes.only_moves_axes(step) or self._takes_everything(step):
             found = op, axes.after(step, view)
         elif name == "broadcast_in_dim":
             placed = dict(zip(step.params["broadcast_dimensions"], view))
@@ -166,6 +175,15 @@ class _Region:
         if found[1] is not None:
             self._values[step.outvars[0]] = found[0], found[1]
         return found[1] is not None
+
+    def _takes_everything(self, step: Step) -> bool:
+        """Whether `step` indexes away an axis of size 1, as `take(0, axis=-1)` does."""
+        if step.primitive.name != "gather" or tuple(step.params["slice_sizes"]) != step.invars[0].aval.shape:
+            return False
+        start = (
+            value_of(self.facts.of(step.invars[1]).constant) if size(step.outvars[0]) == size(step.invars[0]) else None
+        )
+        return start is not None and not start.any()
 
     def _operand(self, atom: Atom, view: View) -> int:
         if isinstance(atom, Var) and atom in self._values:
@@ -188,12 +206,27 @@ class _Region:
             return False
         if len(reduced) > 1 and step.primitive.name != "reduce_sum":
             return False
-        op = self.builder.add(Op(loss.reduce_row, (step.primitive, portable(step.params), extent(self.classes)), (op,)))
+        plain = Op(rows.reduce, (step.primitive, portable(step.params), extent(self.classes)), (op,))
+        op = self.builder.add(self._softmax_denominator(step) or plain)
         if len(reduced) > 1:
             self.results[step.outvars[0]] = op, tuple(() if i in class_axes else a for i, a in enumerate(view)), reduced
         else:
             self._values[step.outvars[0]] = op, tuple(axis for i, axis in enumerate(view) if i not in reduced)
         return True
+
+    def _softmax_denominator(self, step: Step) -> Op | None:
+        exponential = step.primitive.name == "reduce_sum" and self.graph.producer(step.invars[0], "exp")
+        shifted = exponential and self.graph.producer(exponential.invars[0], "sub")
+        if (
+            not shifted
+            or step.invars[0].aval.dtype != F32
+            or not all(x in self._values for x in variables(shifted.invars))
+        ):
+            return None
+        operands = [self._values[x] for x in variables(shifted.invars)]
+        if [bool(self._class_axes(view)) for _, view in operands] != [True, False]:
+            return None
+        return Op(rows.sum_of_exponentials, (extent(self.classes),), tuple(op for op, _ in operands))
 
     def _pick(self, step: Step, op: int, view: View) -> tuple[int, View | None]:
         """A gather of one class from each row."""
@@ -219,7 +252,7 @@ class _Region:
             return op, None
         fills = step.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
         params = extent(self.classes), step.params["fill_value"] if fills else None
-        picked = self.builder.add(Op(loss.pick_class, params, (op, self.builder.pull(column, index_view))))
+        picked = self.builder.add(Op(rows.pick, params, (op, self.builder.pull(column, index_view))))
         rest = iter(index_view)
         return picked, tuple(() if i in numbers.offset_dims else next(rest) for i in range(step.outvars[0].aval.ndim))
 
@@ -236,7 +269,9 @@ class _Region:
         at, shape = -1 if self._side else 0, step.outvars[0].aval.shape
         if shape[at] != extent(self.classes) or self.builder.varies_along(leaves(*self.rows)):
             return None
-        bounds = list(zip(step.params["start_indices"], step.params["limit_indices"], step.params["strides"] or [1] * len(shape)))
+        bounds = list(
+            zip(step.params["start_indices"], step.params["limit_indices"], step.params["strides"] or [1] * len(shape))
+        )
         view = list(axes.fresh(shape))
         view[at] = self.classes
         del bounds[at]

@@ -31,7 +31,9 @@ def find_weighted_sum(graph: Graph, terms: Sequence[Var], smooth: Set[Var], tain
     for step in reversed(graph.steps):
         if step.primitive.name != "stop_gradient" and not differentiable.isdisjoint(step.outvars):
             differentiable.update(variables(step.invars))
-    totals = [step.outvars[0] for step in steps if step.outvars[0].aval.shape == () and step.outvars[0] in differentiable]
+    totals = [
+        step.outvars[0] for step in steps if step.outvars[0].aval.shape == () and step.outvars[0] in differentiable
+    ]
     totals = totals or [var for var in terms if var in affine and var in differentiable and var.aval.shape == ()]
     if not totals:
         return None
