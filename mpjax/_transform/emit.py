@@ -17,7 +17,10 @@ from mpjax._transform.storage import with_chosen_storage
 
 def emit(plan: Plan, *args: Any) -> list[Any]:
     """Computes the outputs of the planned program."""
-    compute = functools.partial(evaluate, plan.graph, run=functools.partial(run_step, plan))
+    run = functools.partial(run_step, plan)
+    if observer := plan.site.observer:
+        return evaluate(plan.graph, args, lambda step, operands: observer(plan, step, operands, run))
+    compute = functools.partial(evaluate, plan.graph, run=run)
     if plan.rounds and not plan.site.checkpointed:
         return with_chosen_storage(compute, plan.graph, plan.site, args)
     return compute(args)
@@ -29,7 +32,7 @@ def run_step(plan: Plan, step: Step, args: Sequence[Any]) -> Sequence[Any]:
         result = rounded_product(Stock.of(step), decision.rounding, *args)
         return [result.astype(step.outvars[0].aval.dtype)]
     children = plan.children.get(step, ())
-    if not any(child.rounds for child in children):
+    if not any(child.is_emitted for child in children) or not nested.bodies(step):
         return as_written(step, args)
     name, params = step.primitive.name, step.params
     if name == "custom_jvp_call":
@@ -51,7 +54,7 @@ def run_step(plan: Plan, step: Step, args: Sequence[Any]) -> Sequence[Any]:
 def _with_bodies(eqn: Step, children: Sequence[Plan]) -> dict[str, Any]:
     """The equation's parameters with only its programs replaced. Their signatures do not change."""
     params, bodies = dict(eqn.params), nested.bodies(eqn)
-    jaxprs = [closed_like(_traced(c), b.jaxpr) if c.rounds else b.jaxpr for b, c in zip(bodies, children)]
+    jaxprs = [closed_like(_traced(c), b.jaxpr) if c.is_emitted else b.jaxpr for b, c in zip(bodies, children)]
     if "branches" in params:
         params["branches"] = tuple(jaxprs)
     else:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import jaxprs_in_params
@@ -33,6 +33,7 @@ class Site(NamedTuple):
         checkpointed: Whether the user has said what to store, with `jax.checkpoint` or a custom derivative.
         fixed: In a scan's body, the number of leading inputs that are the same in every round.
         carried: In a scan's body, the number of inputs after those that pass from round to round; else None.
+        observer: Called as `observer(plan, step, args, run)` in place of each `run(step, args)`, for `audit`.
     """
 
     policy: Policy
@@ -43,6 +44,7 @@ class Site(NamedTuple):
     checkpointed: bool = False
     fixed: int = 0
     carried: int | None = None
+    observer: Callable[..., Sequence[Any]] | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,6 +74,11 @@ class Plan:
         """Whether anything in the program changes."""
         inner = (child for plans in self.children.values() for child in plans)
         return any(d.rounding for d in self.decisions.values()) or any(child.rounds for child in inner)
+
+    @property
+    def is_emitted(self) -> bool:
+        """Whether the program is rebuilt, rather than called as it is."""
+        return self.rounds or self.site.observer is not None
 
     def all_decisions(self) -> Iterator[Decision]:
         """The decisions at any depth, those of a shared plan once."""

@@ -55,6 +55,7 @@ def plan_call(
     *,
     fuse: bool,
     named: bool = False,
+    observer: Callable[..., Sequence[Any]] | None = None,
 ) -> Program:
     """Traces and plans `fun(*arrays)`.
 
@@ -65,6 +66,7 @@ def plan_call(
         policy: The policy.
         fuse: Whether to fuse kernels, unless the policy says.
         named: Whether decisions carry their scopes and paths even if `keep` is empty.
+        observer: Runs each step; see `Site`.
     """
     templates, demands = [], []
 
@@ -84,7 +86,9 @@ def plan_call(
     inputs = [Fact()] * len(tracers) + [Fact(paths=frozenset([path] if named and path else [])) for path in paths]
     policy = dataclasses.replace(policy, fuse=fuse if policy.fuse is None else policy.fuse)
     frozen = Reason.OFF if policy.compute == F32 else None
-    plan = make_plan(graph, Site(policy, tuple(inputs), tuple(demands), "" if named else None, frozen))
+    plan = make_plan(
+        graph, Site(policy, tuple(inputs), tuple(demands), "" if named else None, frozen, observer=observer)
+    )
     _check_keep(plan)
     return Program(plan, list(tracers.values()), templates[0])
 
