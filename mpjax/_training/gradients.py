@@ -47,15 +47,18 @@ def batch_gradients(
     axes, marked = options.axes, tracked(options.axes)
     params = widen(params) if record.policy.param == BF16 else params
     policy = dataclasses.replace(record.policy, output=None)  # It would round the loss and the statistics.
+    count = options.parts * lax.axis_size(axes)
     local_params, local_variables = vary((params, variables), marked)
     rng = fold(rng, lax.axis_index(axes)) if axes else rng
 
     def one_part(variables: dict[str, Any], part: Any, weight: Any, rng: Any) -> tuple[Any, Any, dict[str, Any], Any]:
         def loss_fn(params: Any, variables: dict[str, Any], part: Any, rest: Any, rng: Any, weight: Any) -> Any:
             loss, changed, aux = objective(params, variables, part, rest, rng)
-            # Weighted before it is differentiated, because shards may share gradients, as under a synchronised norm.
+            # Each part is differentiated as its share of the whole batch's loss. Its values then round, and overflow,
+            # as they would in one piece, and shards may pass gradients to each other, as under a synchronised norm.
             loss = vary(_as_loss(loss), marked)
-            return loss if weight is None else loss * weight, (changed, aux)
+            loss = loss if weight is None else loss * weight
+            return loss if count == 1 else loss / count, (changed, aux)
 
         (loss, (changed, aux)), grads = value_and_grad(loss_fn, policy, has_aux=True)(
             local_params, variables, part, rest, rng, weight, loss_scale=record.loss_scale
@@ -87,8 +90,8 @@ def batch_gradients(
     _check_axes(loss, params, axes)
     if axes:
         weight = None if weights is None else vary(weights.mean(), marked)
-        loss = lax.pmean(loss, axes)
-        grads = jax.tree.map(lambda grad, param: _mean_gradient(grad, param, axes), grads, params)
+        loss = lax.psum(loss, axes)
+        grads = jax.tree.map(lambda grad, param: _sum_gradient(grad, param, axes), grads, params)
         changed = {
             name: jax.tree.map(
                 lambda new, old: _agree(new, weight, replicated_along(old, axes)), value, variables[name]
@@ -116,7 +119,7 @@ def _accumulate(
 
     zeros = jax.tree.map(lambda x: keep_sharding(jnp.zeros_like(x, jnp.promote_types(x.dtype, jnp.float32)), x), params)
     (total, variables), (losses, aux, names) = lax.scan(body, (zeros, variables), jnp.arange(count))
-    return losses.mean(), jax.tree.map(lambda x: x / count, total), {name: variables[name] for name in names}, aux
+    return losses.sum(), total, {name: variables[name] for name in names}, aux
 
 
 def _as_loss(loss: Any) -> jax.Array:
@@ -139,10 +142,9 @@ def _check_axes(loss: jax.Array, params: Any, axes: Axes) -> None:
         )
 
 
-def _mean_gradient(grad: jax.Array, param: jax.Array, axes: Axes) -> jax.Array:
+def _sum_gradient(grad: jax.Array, param: jax.Array, axes: Axes) -> jax.Array:
     # Along an axis that shards the weight, the transpose of the loss's own all-gather has summed already.
-    total = lax.psum(grad.astype(jnp.promote_types(grad.dtype, jnp.float32)), replicated_along(param, axes))
-    return total / lax.axis_size(axes)
+    return lax.psum(grad.astype(jnp.promote_types(grad.dtype, jnp.float32)), replicated_along(param, axes))
 
 
 def _agree(x: jax.Array, weight: jax.Array | None, axes: Axes) -> jax.Array:

@@ -33,7 +33,7 @@ class Graph:
 
     def wrap(self, values: dict[str, Any]) -> dict[str, Any]:
         """Puts values into variables like the graph's own."""
-        return {name: jax.tree.structure(self.leaves[name]).unflatten(jax.tree.leaves(x)) for name, x in values.items()}
+        return {name: _refill(self.leaves[name], x) for name, x in values.items()}
 
     def state(self, leaves: dict[str, Any]) -> Any:
         """Nests named leaves into an `nnx.State`."""
@@ -52,6 +52,10 @@ class Graph:
 def value_of(leaf: Any) -> Any:
     """What a variable holds; a bare array is its own value."""
     return leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf
+
+
+def _refill(leaf: Any, value: Any) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(leaf), jax.tree.leaves(value))
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from mpjax._base.paths import is_floating
+from mpjax._base.paths import is_array
 
 T = TypeVar("T")
 
@@ -94,17 +94,17 @@ class LossScale:
         )
 
 
-def _times(tree: T, factor: jax.Array) -> T:
-    def times(leaf: Any) -> Any:
-        inexact = is_floating(leaf) or isinstance(leaf, float) or jnp.issubdtype(getattr(leaf, "dtype", int), complex)
-        return factor * leaf if inexact else leaf
+def is_inexact(leaf: Any) -> bool:
+    """Whether `leaf` can have a gradient: a real or complex floating array, or a Python float."""
+    return isinstance(leaf, float) or (is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact))
 
-    return jax.tree.map(times, tree)
+
+def _times(tree: T, factor: jax.Array) -> T:
+    return jax.tree.map(lambda leaf: factor * leaf if is_inexact(leaf) else leaf, tree)
 
 
 def _positive(name: str, x: Any) -> Any:
-    is_array = isinstance(x, jax.Array | np.ndarray | np.generic)
-    if (isinstance(x, numbers.Real) and not isinstance(x, bool)) or (is_array and not x.shape and x.dtype != bool):
+    if (isinstance(x, numbers.Real) and not isinstance(x, bool)) or (is_array(x) and not x.shape and x.dtype != bool):
         if isinstance(x, jax.core.Tracer):
             return x
         # The reciprocal must be a normal float32 too.

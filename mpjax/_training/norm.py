@@ -1,16 +1,23 @@
 """The gradients' global norm and their finiteness, from one read."""
 
+import math
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
-from mpjax._base.internals import varying_axes
+from mpjax._base.cast import chunks
+from mpjax._base.internals import define_batching, is_partitioned, varying_axes
 from mpjax._training.axes import ordered
 
-# Times this, every finite float32 has a square that can be summed.
-_SHRINK = 2.0**-88
+_SHRINK = 2.0**-88  # Times this, every finite float32 has a square that can be summed.
+_SMALL = 2**14  # Leaves of up to this many elements are joined, and share a kernel.
+_OPERANDS = 40  # Into a wider join XLA does not fuse the unscaling.
+_ROW = 2**12  # A row of this length takes XLA one kernel to sum; a whole leaf takes three.
 
 
 def global_norm(grads: Sequence[jax.Array], apart: frozenset[Hashable]) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -21,17 +28,60 @@ def global_norm(grads: Sequence[jax.Array], apart: frozenset[Hashable]) -> tuple
         apart: The `shard_map` axes that hold separate models. Leaves that are sharded along any other are summed.
     """
     groups: dict[frozenset[Hashable], list[jax.Array]] = {}
-    for grad in grads:
-        groups.setdefault(varying_axes(grad) - apart, []).append(grad)
-    plain = shrunk = jnp.float32(0)
-    for axes, leaves in groups.items():
-        sums = [jnp.stack(column).sum() for column in zip(*map(_squares, leaves))]
-        plain, shrunk = (total + lax.psum(x, ordered(axes)) for total, x in zip((plain, shrunk), sums))
+    for grad in lax.stop_gradient(grads):
+        groups.setdefault(varying_axes(grad), []).append(jnp.abs(grad) if jnp.iscomplexobj(grad) else grad)
+    sums = (lax.psum(_squares.bind(*leaves), ordered(axes - apart)) for axes, leaves in groups.items())
+    plain, shrunk = sum(sums, jnp.zeros(2, jnp.float32))
     fits = jnp.isfinite(plain)
     return jnp.where(fits, jnp.sqrt(plain), jnp.sqrt(shrunk) / _SHRINK), jnp.isfinite(shrunk), fits
 
 
+def _sum_squares(x: jax.Array, axis: int | None = None) -> tuple[jax.Array, jax.Array]:
+    x = x.astype(jnp.float32)
+    return jnp.square(x).sum(axis), jnp.square(x * _SHRINK).sum(axis)
+
+
+def _leaf_by_leaf(*leaves: jax.Array) -> jax.Array:
+    """Moves no element between devices, whatever the leaves' shardings."""
+    return _total([jax.jit(_sum_squares)(leaf) for leaf in leaves])
+
+
+def _in_few_kernels(*leaves: jax.Array) -> jax.Array:
+    """One kernel for each large leaf, and a handful for all the rest."""
+    small = [leaf.astype(jnp.float32) for leaf in leaves if leaf.size <= _SMALL]
+    sums = [_sum_squares(_join(part)) for part in chunks(small, _OPERANDS)]
+    return _total(sums + [_by_rows(leaf) for leaf in leaves if leaf.size > _SMALL])
+
+
 @jax.jit
-def _squares(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x = (jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(jnp.float32)
-    return jnp.square(x).sum(), jnp.square(x * _SHRINK).sum()
+def _by_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    row = math.gcd(x.size, _ROW)
+    return _sum_squares(x.reshape(-1, row), 1) if row >= 256 else _sum_squares(x)
+
+
+def _total(pairs: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    # Without the barrier XLA tries to fuse every reduction with the others, in time quadratic in their number.
+    return jnp.stack([_join(column).sum() for column in zip(*lax.optimization_barrier(pairs))])
+
+
+def _join(arrays: Sequence[jax.Array]) -> jax.Array:
+    # Without the barrier XLA turns a sum of the result back into a sum of each piece.
+    return lax.optimization_barrier(jnp.concatenate([x.ravel() for x in arrays]))
+
+
+def _lower(context: Any, *leaves: Any) -> Any:
+    run = _leaf_by_leaf if is_partitioned(context) else _in_few_kernels
+    return mlir.lower_fun(run, multiple_results=False)(context, *leaves)
+
+
+def _result_type(first: Any, *_: Any) -> Any:
+    return first.update(shape=(2,), dtype=jnp.float32, weak_type=False, sharding=first.sharding.update(spec=jax.P()))
+
+
+# The sum of squares, and that of the shrunk squares. A primitive, because whether a program will be split among
+# devices is known only when it is lowered.
+_squares = Primitive("sum_of_squares")
+_squares.def_impl(_leaf_by_leaf)
+_squares.def_abstract_eval(_result_type)
+define_batching(_squares, lambda leaves, dims: (jax.vmap(_leaf_by_leaf, tuple(dims))(*leaves), 0))
+mlir.register_lowering(_squares, _lower)

@@ -38,22 +38,24 @@ def widen(tree: T) -> T:
     return jax.tree.map(lambda x: x.astype(F32) if is_floating(x) and x.dtype == BF16 else x, tree)
 
 
-def round_stochastically(x: jax.Array, step: jax.Array, stream: int) -> jax.Array:
-    """Rounds float32 to one of its two bfloat16 neighbours, so that the expected result is `x`.
-
-    The noise is a hash of the step, the stream and the element's index. It is the same on every replica and after a
-    restart, and unlike jax.random it is cheap enough to fuse into the optimizer's update.
-    """
-    return _round(x, jnp.asarray(step).astype(jnp.uint32), np.uint32(stream))
+def rounding_seed(step: Any) -> jax.Array:
+    """The seed that all of a step's rounding shares."""
+    return lax.optimization_barrier(_mix(jnp.asarray(step).astype(jnp.uint32)))  # or each kernel repeats the hash
 
 
 @jax.jit
-def _round(x: jax.Array, step: jax.Array, stream: jax.Array) -> jax.Array:
-    index = _mix(_mix(step) + stream * np.uint32(0x9E3779B9))
+def round_stochastically(x: jax.Array, seed: jax.Array) -> jax.Array:
+    """Rounds float32 to one of its two bfloat16 neighbours, so that the expected result is `x`.
+
+    The noise is a hash of the seed and of each element's index and value. It is the same on every replica and after a
+    restart, and unlike jax.random it is cheap enough to fuse into the optimizer's update. The value is what tells
+    leaves apart: a number for each would keep XLA from compiling one kernel for all the leaves of a shape.
+    """
+    key = bits = lax.bitcast_convert_type(x, jnp.uint32)
     for axis in range(x.ndim):
-        stride = np.uint32(math.prod(x.shape[axis + 1 :]) % 2**32)
-        index = index + lax.broadcasted_iota(jnp.uint32, x.shape, axis) * stride
-    bits = (lax.bitcast_convert_type(x, jnp.uint32) + (_mix(index) >> 16)) >> 16
+        stride = np.uint32(math.prod(x.shape[axis + 1 :]) * 0x9E3779B9 % 2**32)
+        key = key + lax.broadcasted_iota(jnp.uint32, x.shape, axis) * stride
+    bits = (bits + (_mix(key ^ seed) >> 16)) >> 16
     rounded = lax.bitcast_convert_type(bits.astype(jnp.uint16), BF16)
     # Beyond the largest bfloat16 the noise would carry into inf, and a NaN into the sign.
     return jnp.where(jnp.abs(x) < float(jnp.finfo(BF16).max), rounded, x.astype(BF16))

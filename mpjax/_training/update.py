@@ -23,7 +23,7 @@ from mpjax._training.info import Reason, StepInfo
 from mpjax._training.layout import keep_sharding
 from mpjax._training.norm import global_norm
 from mpjax._training.record import Record, policy_mark
-from mpjax._training.storage import round_stochastically, widen
+from mpjax._training.storage import round_stochastically, rounding_seed, widen
 from mpjax._trees.finite import all_finite
 
 T = TypeVar("T")
@@ -52,6 +52,7 @@ def guarded_update(
         opt_state: The optimizer's state, to tell whether it has moments to protect.
         step: The number of this batch, which seeds stochastic rounding.
     """
+    structure: Any
     old, structure = jax.tree.flatten(state)
     stored_half = record.policy.param == BF16
 
@@ -64,16 +65,16 @@ def guarded_update(
     norm, finite, square_fits = global_norm(_read_by(propose, result.grads), apart=varying_axes(result.loss))
     has_moments = any(map(is_floating, jax.tree.leaves(opt_state)))
     reason = _reason(record, result, variables, finite, square_fits | (not has_moments))
-    applied = reason == Reason.NONE
+    applied, seed = reason == Reason.NONE, rounding_seed(step)
 
-    def choose(stream: int, new: Any, old: Any) -> Any:
+    def choose(new: Any, old: Any) -> Any:
         if new is None:
             return old
         if stored_half and is_floating(new) and (new.dtype, jax.typeof(old).dtype) == (F32, BF16):
-            new = round_stochastically(new, step, stream)
+            new = round_stochastically(new, seed)
         return keep_sharding(jnp.where(applied, new, old), old)
 
-    state = structure.unflatten([choose(i, *pair) for i, pair in enumerate(zip(propose(result.grads), old))])
+    state = structure.unflatten(map(choose, propose(result.grads), old))
     curable = applied | (reason == Reason.OVERFLOW)
     info = StepInfo(
         loss=jnp.where(curable, result.loss, jnp.nan),

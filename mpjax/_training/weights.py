@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from mpjax._base.errors import CheckError, listing
 from mpjax._base.paths import is_floating, path_name
 from mpjax._base.policy import Policy
+from mpjax._training.loss_scale import is_inexact
 from mpjax._training.update import with_loss
 from mpjax._trees.check import check_params
 
@@ -15,7 +16,7 @@ from mpjax._trees.check import check_params
 def check_master_weights(params: Any, tx: Any, policy: Policy, *, also: Any = None) -> None:
     """Raises a `CheckError` for weights that `tx` trains in another dtype than `policy.param` or `also`."""
     weights = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
-    if not any(map(_is_inexact, weights.values())):
+    if not any(map(is_inexact, weights.values())):
         check_params(params)  # Explains arrays that lost their dtype on the way through a file.
         raise ValueError("There is nothing to train: the parameters hold no floating array.")
     allowed = (policy.param, policy.param if also is None else also)
@@ -41,7 +42,7 @@ def _trained(names: list[str], params: Any, tx: Any) -> list[str]:
     """
 
     def probe() -> list[jax.Array]:
-        ones, nans = (jax.tree.map(lambda x, v=v: jnp.full(jnp.shape(x), v, _dtype(x)), params) for v in (1, jnp.nan))
+        ones, nans = (jax.tree.map(lambda x, v=v: jnp.full(jnp.shape(x), v, jnp.float32), params) for v in (1, jnp.nan))
         updates, _ = with_loss(tx, jnp.float32(1)).update(nans, tx.init(ones), ones)
         by_name = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(updates)}
         return [jnp.isnan(by_name[name].ravel()[:1]).any() for name in names]
@@ -53,7 +54,3 @@ def _trained(names: list[str], params: Any, tx: Any) -> list[str]:
 def _dtype(leaf: Any) -> Any:
     """The dtype that a leaf has once inside jit, where NumPy's float64 is float32 by default."""
     return jax.dtypes.canonicalize_dtype(getattr(leaf, "dtype", type(leaf)))
-
-
-def _is_inexact(leaf: Any) -> bool:
-    return isinstance(leaf, float) or jnp.issubdtype(getattr(leaf, "dtype", int), jnp.inexact)

@@ -1,0 +1,1 @@
+"""`python -m mpjax`: one float32 transformer, trained under several policies."""
