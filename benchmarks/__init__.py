@@ -1,0 +1,1 @@
+"""Benchmarks of mpjax. Run them from the root of the repository."""

@@ -1,0 +1,1 @@
+"""Whole training steps: mpjax beside float32, casting and hand tuning. See `python -m benchmarks.steps --help`."""
