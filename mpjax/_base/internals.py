@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import effects
+from jax._src import dispatch, effects
 from jax._src.core import NamedAxisEffect
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.nn import functions as nn_functions
@@ -61,7 +61,8 @@ def has_side_effects(eqn: Any) -> bool:
 def can_checkpoint(eqn: Any) -> bool:
     """Whether an equation's effects are allowed under both `jax.custom_jvp` and `jax.checkpoint`."""
     allowed = effects.custom_derivatives_allowed_effects, effects.remat_allowed_effects
-    return not any(kind.filter_not_in(eqn.effects) for kind in allowed)
+    touches_reference = any(isinstance(effect, effects.JaxprInputEffect) for effect in eqn.effects)
+    return not touches_reference and not any(kind.filter_not_in(eqn.effects) for kind in allowed)
 
 
 def is_relu(eqn: Any) -> bool:
@@ -70,6 +71,11 @@ def is_relu(eqn: Any) -> bool:
         return False
     source = open_jaxpr(eqn.params["call_jaxpr"])[0].debug_info.func_src_info
     return source.startswith(f"relu at {nn_functions.__file__}")
+
+
+def knows_devices(context: Any) -> bool:
+    """Whether the lowering has its devices. It does not under `jax.export`, nor inside a `shard_map`."""
+    return getattr(context.module_context.axis_context, "device_assignment", None) is not None
 
 
 def varying_axes(x: Any) -> frozenset[Any]:
@@ -83,6 +89,11 @@ def is_partitioned(context: Any) -> bool:
     if hasattr(axes, "manual_axes"):
         return any(size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items())
     return getattr(axes, "num_devices", 1) > 1
+
+
+def lower_with_devices(primitive: Primitive) -> None:
+    """Has JAX tell the lowering which devices a program with `primitive` runs on, as custom partitioning needs."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
 def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:

@@ -92,6 +92,11 @@ def _differentiable_call(
     args = put(args, numbers, map(_with_arrays, pick(args, numbers)))
     call = Call(fun, args, kwargs)
     found = [call.positions(i) for i in numbers]
+    for i, tree in zip(numbers, found):
+        if jax.tree.leaves(args[i]) and not jax.tree.leaves(tree):
+            raise TypeError(
+                f"value_and_grad: argument {i} is {_kind(args[i])} with no floating arrays to differentiate."
+            )
     wanted = sorted({position for tree in found for position in jax.tree.leaves(tree)})
 
     def as_gradients(grads: Sequence[Any]) -> Any:

@@ -107,13 +107,22 @@ def _lower(context: Any, *args: Any, stock: Stock, rounding: Rounding, platform:
         a, rest = a.astype(rounding.half), () if rounding.fp8 else rest
         if platform == "cuda":
             return _on_cuda(stock, rounding, internals.is_partitioned(context), a, b, *rest)
-        result = stock(a, b.astype(rounding.half), *rest, preferred_element_type=rounding.result)
-        if platform == "cpu" and rounding.result != rounding.half:
-            # XLA folds a following transpose into the dot, giving a mixed-type form that its CPU runtime cannot run.
-            return jax.lax.optimization_barrier(result)
-        return result
+        if platform == "cpu" and stock.primitive.name == "dot_general" and rounding.result != rounding.half:
+            return _wide_dot_on_cpu(stock, rounding.result, a, b.astype(rounding.half))
+        return stock(a, b.astype(rounding.half), *rest, preferred_element_type=rounding.result)
 
     return mlir.lower_fun(compute, multiple_results=False)(context, *args)
+
+
+def _wide_dot_on_cpu(stock: Stock, result: np.dtype, a: Any, b: Any) -> jax.Array:
+    """XLA's CPU runtime can mix types only in the standard axis order, so no transpose may be folded into the dot."""
+    (summed_a, summed_b), (batch_a, batch_b) = dict(stock.params)["dimension_numbers"]
+    batch, depth = tuple(range(len(batch_a))), len(summed_a)
+    summed = tuple(range(a.ndim - depth, a.ndim)), tuple(range(len(batch), len(batch) + depth))
+    a = jnp.moveaxis(a, (*batch_a, *summed_a), (*batch, *summed[0]))
+    b = jnp.moveaxis(b, (*batch_b, *summed_b), (*batch, *summed[1]))
+    fence = jax.lax.optimization_barrier
+    return fence(stock(*fence((a, b)), dimension_numbers=(summed, (batch, batch)), preferred_element_type=result))
 
 
 def _on_cuda(stock: Stock, rounding: Rounding, partitioned: bool, a: Any, b: Any, *rest: Any) -> jax.Array:

@@ -76,7 +76,7 @@ def _on_any_mesh(rewrite: Rewrite) -> Rewrite:
             return rewrite.apply(*args)
         shardings = [var.aval.sharding.spec for var in rewrite.outvars]
         with jax.sharding.use_abstract_mesh(mesh):
-            run = jax.sharding.auto_axes(lambda *args: list(rewrite.apply(*args)), axes=mesh.explicit_axes)
+            run = jax.sharding.auto_axes(jax.jit(lambda *args: list(rewrite.apply(*args))), axes=mesh.explicit_axes)
             return run(*map(jax.numpy.asarray, args), out_sharding=shardings)
 
     return dataclasses.replace(rewrite, apply=apply)

@@ -9,7 +9,7 @@ import numpy as np
 from mpjax._transform.constants import value_of
 from mpjax._transform.decisions import Decision
 from mpjax._transform.facts import Facts
-from mpjax._transform.graph import Atom, Graph, Rewrite, Step, variables
+from mpjax._transform.graph import Atom, Graph, Rewrite, Step
 from mpjax._transform.kernels import attention, axes, masks
 from mpjax._transform.kernels.axes import Axis, Layout, Mismatch, View, extent, leaves
 from mpjax._transform.kernels.formula import Builder
@@ -48,7 +48,7 @@ def match(
 ) -> tuple[Rewrite, Sequence[Step], str]:
     """The fused form of the attention around a softmax."""
     weights = _Operand(division.outvars[0], axes.fresh(division.outvars[0].aval.shape))
-    scores, keys_axis = _softmax_input(graph, division, weights.view)
+    scores, keys_axis = _softmax_input(graph, facts, division, weights.view)
     first, scores_view, chain = _scores(graph, facts, scores)
     second, value, result_view, width = _weighted_sum(graph, weights, keys_axis)
     query, key, shared, query_axes = _dot_operands(first, scores_view, keys_axis, width)
@@ -86,33 +86,45 @@ def match(
     return rewrite, (first, second), f"{mask}{grouped}"
 
 
-def _softmax_input(graph: Graph, division: Step, view: View) -> tuple[_Operand, Axis]:
+def _softmax_input(graph: Graph, facts: Facts, division: Step, view: View) -> tuple[_Operand, Axis]:
     """The scores, and the axis along which they are normalised."""
     exponentials, total = division.invars
-    normalised = _reduced(graph, _Operand(exponentials, view), total, "reduce_sum")
+    normalised = _reduced(graph, facts, _Operand(exponentials, view), total, "reduce_sum")
     if normalised is None:
         raise Mismatch("its weights are not a plain softmax")
     scores = _Operand(*axes.source(graph, graph.producer(exponentials).invars[0], view))  # type: ignore[union-attr]
     if shift := graph.producer(scores.atom, "sub"):
         unshifted = _Operand(shift.invars[0], scores.view)
-        if (axis := _reduced(graph, unshifted, shift.invars[1], "reduce_max")) and leaves(axis) == leaves(normalised):
+        if (axis := _reduced(graph, facts, unshifted, shift.invars[1], "reduce_max")) and leaves(axis) == leaves(
+            normalised
+        ):
             scores = unshifted
     return scores, normalised
 
 
-def _reduced(graph: Graph, whole: _Operand, atom: Atom, reduction: str) -> Axis | None:
+def _reduced(graph: Graph, facts: Facts, whole: _Operand, atom: Atom, reduction: str) -> Axis | None:
     """The axis along which `atom` is the `reduction` of `whole`, broadcast back."""
     atom, view = axes.source(graph, atom, axes.of_operand(whole.view, atom), broadcasts=True)
     while reduction == "reduce_max" and (step := graph.producer(atom, "stop_gradient", "max")):
-        operands = variables(step.invars)  # any shift that is the same along the row leaves a softmax unchanged
+        operands = [x for x in step.invars if _number(graph, facts, x) != -np.inf]
         if len(operands) != 1:
             return None
         atom, view = axes.source(graph, operands[0], view, broadcasts=True)
     step = graph.producer(atom, reduction)
-    if step is None or step.invars[0] is not whole.atom:
+    reduced = step and _view_of(graph, step.invars[0], _Operand(*axes.source(graph, *whole)))
+    if not step or not reduced:
         return None
-    kept = tuple(axis for i, axis in enumerate(whole.view) if i not in step.params["axes"])
-    return leaves(*(whole.view[i] for i in step.params["axes"])) if axes.same(kept, view) else None
+    kept = tuple(axis for i, axis in enumerate(reduced) if i not in step.params["axes"])
+    return leaves(*(reduced[i] for i in step.params["axes"])) if axes.same(kept, view) else None
+
+
+def _view_of(graph: Graph, atom: Atom, origin: _Operand) -> View | None:
+    """The view of `atom`, if it is a rearrangement of `origin`."""
+    if atom is origin.atom:
+        return origin.view
+    step = graph.producer(atom)
+    before = step and axes.only_moves_axes(step) and _view_of(graph, step.invars[0], origin)
+    return axes.after(step, before) if before else None
 
 
 def _scores(graph: Graph, facts: Facts, scores: _Operand) -> tuple[Step, View, list[tuple[Step, int, View]]]:

@@ -116,7 +116,7 @@ def _define(name: str, types: Callable[..., Any], plain: Callable[..., Any], fus
         if cuda and cudnn.can_run(config, context.avals_in):
             if not internals.is_partitioned(context):
                 run = functools.partial(fused, config)
-            elif not context.avals_in[0].sharding.mesh.manual_axes:  # custom partitioning needs the whole mesh
+            elif internals.knows_devices(context):
                 run = on_each_shard(fused, config, context.avals_in)
         return mlir.lower_fun(run)(context, *args)
 
@@ -125,6 +125,7 @@ def _define(name: str, types: Callable[..., Any], plain: Callable[..., Any], fus
     primitive.def_abstract_eval(types)
     ad.primitive_jvps[primitive] = jvp
     internals.define_batching(primitive, batch)
+    internals.lower_with_devices(primitive)
     mlir.register_lowering(primitive, functools.partial(lower, cuda=False))
     mlir.register_lowering(primitive, functools.partial(lower, cuda=True), platform="cuda")
     return primitive

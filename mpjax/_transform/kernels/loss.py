@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from mpjax._transform.graph import Graph, evaluate
+from mpjax._transform.graph import Graph
 from mpjax._transform.kernels.axes import Layout
 from mpjax._transform.kernels.formula import Formula, vary_alike
+from mpjax._transform.kernels.weighted_sum import run_tail
 from mpjax._transform.product import rounded_einsum
 from mpjax._transform.subsets import pick, put
 
@@ -85,7 +86,7 @@ def reduce_rows(spec: Spec, tail: Graph | None, hidden: Any, matrix: Any, *rest:
 
     def finish(values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
         results = [layout(x).sum(summed) if summed else layout(x) for x, (layout, summed) in zip(values, spec.layouts)]
-        return [*results, *(evaluate(tail, [*results, *others]) if tail else ())]
+        return [*results, *(run_tail(tail, [*results, *others]) if tail else ())]
 
     def run(inputs: Mapping[int, Any], others: Sequence[Any]) -> list[Any]:
         return finish(_sweep(spec, (), inputs, {})[0], others)

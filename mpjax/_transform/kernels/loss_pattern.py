@@ -66,9 +66,6 @@ def match(
     row_axes = tuple(axis for axis in region.rows if axis)
     formula, extra = region.builder.finish((*row_axes, region.classes))
     results = list(region.results)
-    tainted = downstream(graph, dot.outvars)
-    if not tainted.isdisjoint(variables(extra)):
-        raise Mismatch("each row's loss depends on other rows")
 
     hidden, matrix = dot.invars[1 - side], dot.invars[side]
     contracted = dot.params["dimension_numbers"][0]
@@ -91,7 +88,7 @@ def match(
         rows=tuple(map(extent, row_axes)),
         chunks=chunks,
     )
-    tail = find_weighted_sum(graph, results, region.smooth, tainted)
+    tail = find_weighted_sum(graph, results, region.smooth, region.tainted)
     others, total = (tail.inputs[len(results) :], tail.outputs) if tail else ((), ())
     apply = functools.partial(loss.reduce_rows, spec, tail)
     rewrite = Rewrite(apply, [hidden, matrix, *extra, *others], [*results, *total], dot.source_info, dot.ctx)
@@ -103,6 +100,7 @@ class _Region:
 
     Attributes:
         results: For each value that is used outside: its op, its view, and the axes that are then summed.
+        tainted: The values that depend on the logits.
         smooth: The values that have a derivative with respect to the logits.
         slices: The slices of the logits' rows, which are taken of the hidden states instead.
     """
@@ -110,6 +108,7 @@ class _Region:
     def __init__(self, graph: Graph, facts: Facts, dot: Step, side: int) -> None:
         self.graph, self.facts, self.builder, self._side = graph, facts, Builder(graph), side
         logits = dot.outvars[0]
+        self.tainted = downstream(graph, [logits])
         self._start(axes.fresh(logits.aval.shape))
         self._values: dict[Var, tuple[int, View]] = {logits: (self.builder.add(Op()), self._whole)}
         self.results: dict[Var, tuple[int, View, tuple[int, ...]]] = {}
@@ -123,7 +122,8 @@ class _Region:
                 continue
             seen.add(step)
             inside = [var for var in variables(step.invars) if var in self._values]
-            if not self._absorb(step, inside):
+            mixes_rows = sum(var in self.tainted for var in variables(step.invars)) > len(inside)
+            if mixes_rows or not self._absorb(step, inside):
                 for var in inside:
                     self._expose(var, f"its logits are also used by {step.primitive.name}")
                 continue

@@ -1,11 +1,14 @@
 """Finds the scalar that is a weighted sum of per-token losses, whose weights are known before the losses are."""
 
 from collections.abc import Iterable, Sequence, Set
+from typing import Any
 
+import jax
 from jax.extend.core import Var
 
-from mpjax._transform.graph import Graph, Step, variables
+from mpjax._transform.graph import Graph, Step, as_written, evaluate, variables
 from mpjax._transform.kernels.axes import only_moves_axes
+from mpjax._transform.kernels.formula import portable
 from mpjax._transform.primitives import LAYOUT, MOVES
 
 
@@ -42,12 +45,23 @@ def find_weighted_sum(graph: Graph, terms: Sequence[Var], smooth: Set[Var], tain
     return Graph([*terms, *others], steps, totals[-1:], {})
 
 
+def run_tail(tail: Graph, args: Sequence[Any]) -> list[Any]:
+    """Runs that graph inside a kernel, where mesh axes are automatic even if the program's are explicit."""
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return as_written(step.replace(params=dict(portable(step.params))), operands)
+
+    return evaluate(tail, args, run)
+
+
 def _is_affine(step: Step, operands: Sequence[bool]) -> bool:
     name = step.primitive.name
     if name in ("mul", "dot_general"):
         return sum(operands) == 1
     if name == "div":
         return not operands[1]
-    if name == "reshard":  # it names mesh axes that are automatic inside a kernel
+    if name in ("reshard", "sharding_constraint"):  # they name mesh axes
         return False
     return name in ("add", "sub", "neg", "select_n", "reduce_sum", *LAYOUT, *MOVES) or only_moves_axes(step)

@@ -1,0 +1,241 @@
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import lax
+
+import mpjax
+from mpjax._transform.kernels import flash
+from tests.transform.helpers import HALVES, TOLERANCE, assert_matches_float32, error, fusions, misses, normal, tuned
+
+B, T, N, H = 2, 12, 4, 16
+INPUTS = {name: normal(i, B, T, N, H) for i, name in enumerate("qkv")} | {
+    "bias": normal(3, N, T, T),
+    "gain": normal(4, N, 1, 1),
+}
+VALID = jnp.arange(T) >= jnp.array([[0], [4]])  # left padding, so that a causal mask hides whole rows
+CAUSAL = np.tri(T, dtype=bool)
+DISTANCE = np.arange(T)[:, None] - np.arange(T)
+
+
+def by_hand(edit):
+    def fun(p, valid):
+        scores = edit(jnp.einsum("bqhd,bkhd->bhqk", p["q"], p["k"]) / jnp.sqrt(H), p, valid[:, None, None])
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), p["v"])
+
+    return fun
+
+
+def matmuls(p, valid):
+    q, k, v = (p[name].transpose(0, 2, 1, 3).reshape(B * N, T, H) for name in "qkv")
+    scores = ((q * H**-0.5) @ k.swapaxes(1, 2)).reshape(B, N, T, T)
+    weights = jax.nn.softmax(jnp.where(~valid[:, None, None], -jnp.inf, scores))
+    return (weights.reshape(B * N, T, T) @ v).reshape(B, N, T, H).transpose(0, 2, 1, 3)
+
+
+def keys_first(p, valid):
+    scores = jnp.einsum("bkhd,bqhd->kbqh", p["k"], p["q"]) * 0.25
+    weights = jnp.exp(scores - scores.max(0))
+    return jnp.einsum("bkhd,kbqh->bqhd", p["v"], weights / weights.sum(0))
+
+
+def repeated(repeat):
+    return lambda p, valid: by_hand(lambda s, p, m: s)(p | {name: repeat(p[name][:, :, :2]) for name in "kv"}, valid)
+
+
+def grouped(p, valid):
+    scores = jnp.einsum("btkgh,bskh->btkgs", p["q"].reshape(B, T, 2, 2, H), p["k"][:, :, :2]).reshape(B, T, N, T) / 4
+    weights = jax.nn.softmax(jnp.where(CAUSAL[:, None], scores, -1e30)).reshape(B, T, 2, 2, T)
+    return jnp.einsum("btkgs,bskh->btkgh", weights, p["v"][:, :, :2]).reshape(B, T, N, H)
+
+
+def library(attend, **options):
+    return lambda p, valid: attend(
+        p["q"], p["k"], p["v"], **{k: v(p, valid) if callable(v) else v for k, v in options.items()}
+    )
+
+
+def flax_masks(p, valid):
+    return nn.combine_masks(nn.make_attention_mask(valid, valid), nn.make_causal_mask(valid))
+
+
+def scanned(p, valid):
+    mask = jnp.tril(jnp.ones((T, T), bool))
+    return lax.scan(lambda q, _: (nn.dot_product_attention(q, p["k"], p["v"], mask=mask), None), p["q"], length=2)[0]
+
+
+FUSED = {
+    "plain": (by_hand(lambda s, p, m: s), "no mask"),
+    "causal where": (by_hand(lambda s, p, m: jnp.where(jnp.tril(jnp.ones((T, T))), s, -1e9)), "causal"),
+    "causal table": (by_hand(lambda s, p, m: s + np.where(CAUSAL, 0, -np.inf)), "causal"),
+    "scale after mask": (by_hand(lambda s, p, m: jnp.where(CAUSAL, s, -1e10) * 0.5), "causal"),
+    "window": (by_hand(lambda s, p, m: jnp.where(CAUSAL & (DISTANCE < 5), s, -1e9)), "causal window of 5"),
+    "strictly causal": (by_hand(lambda s, p, m: jnp.where(DISTANCE > 0, s, -1e9)), "mask"),
+    "two-sided window": (by_hand(lambda s, p, m: jnp.where(abs(DISTANCE) < 3, s, -1e9)), "mask"),
+    "alibi": (by_hand(lambda s, p, m: jnp.where(CAUSAL, s + 300.0 + np.arange(T) * 0.7, -1e9)), "causal with bias"),
+    "learned bias": (by_hand(lambda s, p, m: jnp.where(CAUSAL, s + p["bias"], -1e9)), "bias"),
+    "learned scale": (by_hand(lambda s, p, m: s * p["gain"]), "no mask"),
+    "padding": (by_hand(lambda s, p, m: jnp.where(m & m.swapaxes(2, 3), s, -1e9)), "mask"),
+    "causal and padding": (by_hand(lambda s, p, m: jnp.where(m, jnp.where(CAUSAL, s, -1e9), -1e9)), "causal with mask"),
+    "added padding": (by_hand(lambda s, p, m: s + (1.0 - (m & m.swapaxes(2, 3))) * -1e9), "bias"),
+    "added twice": (by_hand(lambda s, p, m: s + (1.0 - m) * -1e9 - 1e9 * ~CAUSAL), "bias"),
+    "soft padding": (by_hand(lambda s, p, m: s + (1.0 - (m & CAUSAL)) * -1e3), "bias"),
+    "matmuls": (matmuls, "mask"),
+    "keys first": (keys_first, "no mask"),
+    "repeat": (repeated(lambda x: jnp.repeat(x, 2, 2)), "no mask, 2 queries a key"),
+    "tile": (repeated(lambda x: jnp.tile(x, (1, 1, 2, 1))), "no mask"),
+    "grouped": (grouped, "causal, 2 queries a key"),
+    "one head": (lambda p, m: jax.nn.softmax(p["q"][0, :, 0] @ p["k"][0, :7, 0].T) @ p["v"][0, :7, 0], "no mask"),
+    "linen": (library(nn.dot_product_attention, mask=flax_masks), "causal with mask"),
+    "nnx": (library(nnx.dot_product_attention, bias=lambda p, m: p["bias"][None]), "bias"),
+    "jax.nn": (library(jax.nn.dot_product_attention, is_causal=True, local_window_size=(3, 0)), "causal window of 4"),
+    "jax.nn lengths": (library(jax.nn.dot_product_attention, key_value_seq_lengths=lambda p, m: m.sum(1)), "mask"),
+    "jax.nn grouped": (
+        lambda p, m: jax.nn.dot_product_attention(p["q"], p["k"][:, :, :2], p["v"][:, :, :2]),
+        "no mask, 2 queries a key",
+    ),
+    "scan": (scanned, "causal"),
+}
+
+
+def as_loss(fun):
+    def loss(p, valid):
+        out = fun(p, valid)
+        return ((out + normal(9, *out.shape)) ** 2).mean()
+
+    return loss
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_spellings_are_fused_and_match_float32(name):
+    fun, detail = FUSED[name]
+    assert fusions(fun, INPUTS, VALID) == [detail]
+    found = jax.jit(mpjax.autocast(fun, mpjax.Policy("bf16", fuse=True)))(INPUTS, VALID)
+    assert error(found, fun(INPUTS, VALID)) < TOLERANCE["bf16"]
+    grads, expected = tuned(as_loss(fun), "f16")(INPUTS, VALID)[1], jax.jit(jax.grad(as_loss(fun)))(INPUTS, VALID)
+    for key in INPUTS:
+        assert error(grads[key], expected[key]) < TOLERANCE["f16"], key
+
+
+def weighted(edit):
+    return lambda p, m: jnp.einsum("bhqk,bkhd->bqhd", edit(jnp.einsum("bqhd,bkhd->bhqk", p["q"], p["k"]) / 4), p["v"])
+
+
+def with_weights(p, valid):
+    weights = nn.dot_product_attention_weights(p["q"], p["k"])
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, p["v"]) + weights.std()
+
+
+def with_scores(p, valid):
+    scores = jnp.einsum("bqhd,bkhd->bhqk", p["q"], p["k"]) / 4
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), p["v"]) + scores.std()
+
+
+NEARLY = {
+    "soft cap": (by_hand(lambda s, p, m: jnp.tanh(s)), "tanh"),
+    "shallow fill": (by_hand(lambda s, p, m: jnp.where(m, s, -3.0)), "not low enough"),
+    "gated keys": (by_hand(lambda s, p, m: s * m), "differs from key to key"),
+    "over queries": (weighted(lambda s: jax.nn.softmax(s, 2)), "different axes"),
+    "over heads": (weighted(lambda s: jax.nn.softmax(s, 1)), "different axes"),
+    "transposed total": (weighted(lambda s: (e := jnp.exp(s)) / e.sum(-1)[:, :, None]), "not a plain softmax"),
+    "plus one": (weighted(lambda s: (e := jnp.exp(s)) / (1 + e.sum(-1, keepdims=True))), "not a plain softmax"),
+    "dropout": (library(nn.dot_product_attention, dropout_rate=0.3, dropout_rng=jax.random.key(0)), "dropout"),
+    "weights used": (with_weights, "used elsewhere"),
+    "scores used": (with_scores, "used elsewhere"),
+    "odd head": (lambda p, m: nn.dot_product_attention(*(p[name][..., :10] for name in "qkv")), "multiples of 8"),
+    "highest": (library(nn.dot_product_attention, precision="highest"), "own precision"),
+}
+
+
+@pytest.mark.parametrize("name", NEARLY)
+def test_near_misses_take_the_plain_path(name):
+    fun, why = NEARLY[name]
+    assert not fusions(fun, INPUTS, VALID)
+    assert why in misses(fun, INPUTS, VALID)[0]
+    assert_matches_float32(as_loss(fun), INPUTS, VALID, policy="f16")
+
+
+def test_layers_are_fused():
+    x, key = normal(0, B, T, 32), jax.random.key(0)
+    linen = nn.MultiHeadDotProductAttention(2)
+    layers = [
+        (lambda p, x: linen.apply(p, x, mask=nn.make_causal_mask(x[..., 0])), linen.init(key, x)),
+        (lambda m, x: m(x, mask=CAUSAL), nnx.MultiHeadAttention(2, 32, decode=False, rngs=nnx.Rngs(0))),
+        (
+            lambda m, x: jax.vmap(lambda x: m(x, x, x, jnp.tri(T, dtype=bool)))(x),
+            eqx.nn.MultiheadAttention(2, 32, key=key),
+        ),
+    ]
+    for fun, params in layers:
+        assert fusions(fun, params, x) == ["causal"]
+        found = mpjax.value_and_grad(as_loss(fun))(params, x)
+        expected = mpjax.value_and_grad(as_loss(fun), "f32")(params, x)
+        assert error(found, expected) < TOLERANCE["bf16"]
+
+
+@pytest.mark.parametrize("policy", HALVES)
+def test_large_scores(policy):
+    inputs = INPUTS | {"q": jnp.full((B, T, N, H), 200.0), "k": jnp.full((B, T, N, H), -200.0)}
+    fun = FUSED["padding"][0]
+    assert (
+        error(mpjax.autocast(fun, mpjax.Policy(policy, fuse=True))(inputs, VALID), fun(inputs, VALID))
+        < TOLERANCE[policy]
+    )
+
+
+def test_a_row_of_minus_infinity_is_nan_as_in_float32():
+    fun = by_hand(lambda s, p, m: jnp.where(m & CAUSAL, s, -jnp.inf))
+    found = mpjax.autocast(fun, mpjax.Policy(fuse=True))(INPUTS, VALID)
+    np.testing.assert_array_equal(jnp.isnan(found), jnp.isnan(fun(INPUTS, VALID)))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda g: lambda p: jax.vmap(lambda q: g(p | {"q": q}), 1)(jnp.stack([p["q"], p["k"]], 1)),
+        lambda g: jax.grad(lambda p: (g(p)[1]["q"] ** 2).sum()),
+        lambda g: lambda p: jax.jvp(g, (p,), (p,))[1],
+    ],
+    ids=["vmap", "second order", "forward over reverse"],
+)
+def test_the_tuned_path_can_be_transformed_further(wrap):
+    loss = as_loss(FUSED["learned bias"][0])
+    found = jax.jit(wrap(lambda p: mpjax.value_and_grad(loss)(p, VALID)))(INPUTS)
+    assert error(found, jax.jit(wrap(lambda p: jax.value_and_grad(loss)(p, VALID)))(INPUTS)) < 2 * TOLERANCE["bf16"]
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+def test_on_a_mesh(kind):
+    types = (getattr(jax.sharding.AxisType, kind.replace("Manual", "Auto")),) * 2
+    mesh, spec = jax.make_mesh((2, 2), ("b", "h"), types, devices=jax.devices("cpu")[:4]), jax.P("b", None, "h")
+
+    def attend(p):
+        return jnp.einsum(
+            "bhqk,bkhd->bqhd",
+            jax.nn.softmax(jnp.where(np.tri(T, dtype=bool), jnp.einsum("bqhd,bkhd->bhqk", p["q"], p["k"]) / 4, -1e9)),
+            p["v"],
+        )
+
+    def loss(p):
+        return ((jax.shard_map(attend, in_specs=spec, out_specs=spec) if kind == "Manual" else attend)(p) ** 2).mean()
+
+    with jax.set_mesh(mesh):
+        inputs = {name: jax.device_put(INPUTS[name], spec) for name in "qkv"}
+        assert fusions(loss, inputs) == ["causal"]
+        assert_matches_float32(loss, inputs)
+        assert "all-gather" not in tuned(loss).lower(inputs).compile().as_text()
+
+
+@pytest.mark.parametrize("spec", [jax.P("x", None, "y"), jax.P(None, "x", None, "y"), jax.P(("x", "y"))])
+def test_kernels_run_on_each_shard(spec):
+    config = flash.Config(0.25, True, None, bias_gradient=True)
+    q, k, v = (normal(i, 4, T, 2, *group, H).astype(jnp.float16) for i, group in enumerate([(2,), (), ()]))
+    bias = normal(3, 1, 2, 2, T, T)
+    args = (q, k, v, *flash.plain_forward(config, q, k, v, bias), q, bias)
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("x", "y"))
+    sharded = jax.jit(flash.on_each_shard(flash.plain_backward, config, args))
+    found = sharded(jax.device_put(q, jax.NamedSharding(mesh, spec)), *args[1:])
+    assert error(found, flash.plain_backward(config, *args)) < TOLERANCE["f16"]

@@ -1,0 +1,170 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import mpjax
+from tests.transform.helpers import (
+    HALVES,
+    TOLERANCE,
+    assert_matches_float32,
+    error,
+    fusions,
+    misses,
+    normal,
+    products,
+    tuned,
+)
+
+B, T, D, V = 4, 256, 16, 1024
+PARAMS = {"h": normal(0, B, T, D), "w": normal(1, D, V, scale=0.3), "b": normal(2, V), "heat": jnp.float32(1.5)}
+LABELS = jnp.asarray(np.random.default_rng(0).integers(V, size=(B, T)))
+entropy = optax.softmax_cross_entropy_with_integer_labels
+
+
+def logits(p):
+    return p["h"] @ p["w"] + p["b"]
+
+
+def masked(p, y):
+    y = jnp.where(y % 3 == 0, -100, y)
+    return jnp.where(y >= 0, entropy(logits(p), y), 0).sum() / (y >= 0).sum()
+
+
+def indexed(p, y):
+    return -jax.nn.log_softmax(logits(p).reshape(-1, V))[jnp.arange(B * T), y.ravel()].mean()
+
+
+def with_z_loss(p, y):
+    z = logits(p)
+    return entropy(z, y).mean() + 0.1 * (jax.nn.logsumexp(z, -1) ** 2).mean() + 1e-3 * (p["w"] ** 2).sum()
+
+
+def per_sequence(p, y):
+    mask = y % 2
+    return ((entropy(logits(p), y) * mask).sum(1) / mask.sum(1)).mean() * p["heat"]
+
+
+ONE_PASS = {
+    "optax": lambda p, y: entropy(logits(p), y).mean(),
+    "one-hot": lambda p, y: optax.softmax_cross_entropy(logits(p), jax.nn.one_hot(y, V)).mean(),
+    "smoothed": lambda p, y: optax.softmax_cross_entropy(
+        logits(p), optax.smooth_labels(jax.nn.one_hot(y, V), 0.1)
+    ).mean(),
+    "gather": lambda p, y: -jnp.take_along_axis(jax.nn.log_softmax(logits(p)), y[..., None], -1).mean(),
+    "one sum": lambda p, y: -(jax.nn.log_softmax(logits(p)) * jax.nn.one_hot(y, V)).sum() / y.size,
+    "vmap": lambda p, y: -jax.vmap(jax.vmap(lambda row, i: jax.nn.log_softmax(row)[i]))(logits(p), y).mean(),
+    "indexed": indexed,
+    "masked": masked,
+    "shifted": lambda p, y: entropy(logits(p)[:, :-1], y[:, 1:]).mean(),
+    "tied": lambda p, y: entropy(jnp.einsum("btd,vd->btv", jnp.tanh(p["w"].T[y]), p["w"].T), y[::-1]).mean(),
+    "classes first": lambda p, y: entropy(jnp.einsum("dv,btd->vbt", p["w"], p["h"]), y, axis=0).mean(),
+    "capped": lambda p, y: entropy(3 * jnp.tanh(logits(p) / p["heat"]), y).mean(),
+    "z-loss": with_z_loss,
+    "per sequence": per_sequence,
+    "perplexity": lambda p, y: jnp.exp(entropy(logits(p), y).mean() / 8),
+}
+RECOMPUTED = {
+    "preference": lambda p, y: -jax.nn.log_sigmoid(jnp.diff(entropy(logits(p), y).mean(1))).mean(),
+    "worst": lambda p, y: jax.nn.logsumexp(entropy(logits(p), y)),
+}
+
+
+def largest(fun, *args):
+    def sizes(jaxpr):
+        for eqn in jaxpr.eqns:
+            yield from (var.aval.size for var in eqn.outvars)
+            for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+                yield from sizes(inner)
+
+    return max(sizes(jax.make_jaxpr(fun)(*args).jaxpr))
+
+
+@pytest.mark.parametrize("name", [*ONE_PASS, *RECOMPUTED])
+def test_spellings_are_chunked_and_match_float32(name):
+    loss = (ONE_PASS | RECOMPUTED)[name]
+    assert len(fusions(loss, PARAMS, LABELS)) == 1
+    assert largest(tuned(loss), PARAMS, LABELS) <= B * T * V / 4
+    assert len(products(tuned(loss), PARAMS, LABELS)) == (3 if name in ONE_PASS else 4)
+    (value, grads), (expected, expected_grads) = (
+        tuned(loss, "f16")(PARAMS, LABELS),
+        jax.jit(jax.value_and_grad(loss))(PARAMS, LABELS),
+    )
+    assert error(value, expected) < 1e-3
+    for key in PARAMS:
+        assert error(grads[key], expected_grads[key]) < TOLERANCE["f16"], key
+
+
+def test_accuracy_and_per_token_losses_come_along():
+    def loss(p, y):
+        z = logits(p)
+        each = entropy(z, y)
+        return each.mean(), (each, (z.argmax(-1) == p["b"].argmax()).mean())
+
+    assert len(products(tuned(loss, has_aux=True), PARAMS, LABELS)) == 3
+    assert largest(tuned(loss, has_aux=True), PARAMS, LABELS) < B * T * V
+    (_, (each, share)), _ = tuned(loss, "f16", has_aux=True)(PARAMS, LABELS)
+    expected = loss(PARAMS, LABELS)[1]
+    assert error(each, expected[0]) < TOLERANCE["f16"]
+    assert abs(share - expected[1]) < 3 / (B * T) < share
+
+
+def centred_over_rows(p, y):
+    z = logits(p)
+    return entropy(z - z.mean(1, keepdims=True), y).mean(), 0.0
+
+
+@pytest.mark.parametrize("loss", [lambda p, y: (entropy(z := logits(p), y).mean(), z), centred_over_rows])
+def test_logits_that_are_used_elsewhere(loss):
+    assert "its logits are" in misses(loss, PARAMS, LABELS)[0]
+    found, expected = (
+        tuned(loss, has_aux=True)(PARAMS, LABELS),
+        jax.jit(jax.value_and_grad(loss, has_aux=True))(PARAMS, LABELS),
+    )
+    assert error(found[0], expected[0]) < TOLERANCE["bf16"]
+    assert error(found[1], expected[1]) < TOLERANCE["bf16"]
+
+
+@pytest.mark.parametrize("policy", HALVES)
+def test_a_large_common_offset_costs_no_accuracy(policy):
+    params = PARAMS | {"w": PARAMS["w"] + 100}
+    assert_matches_float32(ONE_PASS["optax"], params, LABELS, policy=policy)
+
+
+def test_logits_beyond_float16():
+    params = PARAMS | {"h": PARAMS["h"] * 200, "w": PARAMS["w"] * 200}
+    assert error(tuned(ONE_PASS["optax"], "f16")(params, LABELS)[0], ONE_PASS["optax"](params, LABELS)) < 1e-3
+
+
+def test_a_label_out_of_range_is_nan_as_in_float32():
+    labels = LABELS.at[0, 0].set(V)
+    assert jnp.isnan(ONE_PASS["gather"](PARAMS, labels))
+    assert jnp.isnan(tuned(ONE_PASS["gather"])(PARAMS, labels)[0])
+
+
+def test_frozen_output_matrix_gets_no_gradient_matmul():
+    assert len(products(tuned(lambda h, p: ONE_PASS["optax"](p | {"h": h}, LABELS)), PARAMS["h"], PARAMS)) == 2
+
+
+def test_second_derivatives():
+    def penalty(transform):
+        return jax.jit(jax.grad(lambda p: sum((g**2).sum() for g in transform(per_sequence)(p, LABELS)[1].values())))
+
+    assert error(penalty(mpjax.value_and_grad)(PARAMS), penalty(jax.value_and_grad)(PARAMS)) < 2 * TOLERANCE["bf16"]
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+def test_on_a_mesh(kind):
+    types = (getattr(jax.sharding.AxisType, kind.replace("Manual", "Auto")),)
+    specs = dict.fromkeys(PARAMS, jax.P()) | {"h": jax.P("d")}, jax.P("d")
+
+    def each(p, y):
+        return jax.lax.pmean(entropy(jnp.tile(p["h"], (1, 4, 1)) @ p["w"], jnp.tile(y, 4)).mean(), "d")
+
+    loss = jax.shard_map(each, in_specs=specs, out_specs=jax.P()) if kind == "Manual" else ONE_PASS["optax"]
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), types, devices=jax.devices("cpu")[:4])):
+        args = jax.device_put((PARAMS, LABELS), specs)
+        assert len(fusions(loss, *args)) == 1
+        assert_matches_float32(loss, *args)
+        assert "all-gather" not in tuned(loss).lower(*args).compile().as_text()

@@ -1,0 +1,99 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import mpjax
+from mpjax._transform.kernels.pooling import indexed_max_pool
+from tests.transform.helpers import HALVES, assert_matches_float32, error, normal, products, saved_bytes, tuned
+
+W, X = normal(0, 4, 64, 64, scale=0.15), normal(1, 256, 64)
+
+
+def block(x, w):
+    return x + nn.gelu(jax.nn.standardize(x) @ w) @ w.T
+
+
+def unrolled(ws, x, block=block):
+    for w in ws:
+        x = block(x, w)
+    return (jax.nn.standardize(x) ** 3).mean()
+
+
+def scanned(ws, x, block=block):
+    return (jax.nn.standardize(lax.scan(lambda x, w: (block(x, w), None), x, ws)[0]) ** 3).mean()
+
+
+@pytest.mark.parametrize("fun", [unrolled, scanned])
+def test_two_half_values_are_stored_a_block(fun):
+    grown = saved_bytes(mpjax.autocast(fun), jnp.concatenate([W, W]), X) - saved_bytes(mpjax.autocast(fun), W, X)
+    assert grown / len(W) < 2.3 * X.size * 2
+
+
+def test_a_users_checkpoint_is_respected():
+    def stored(policy):
+        return saved_bytes(mpjax.autocast(lambda ws, x: scanned(ws, x, jax.checkpoint(block, policy=policy))), W, X)
+
+    def recomputed(policy):
+        return len(products(tuned(lambda ws, x: scanned(ws, x, jax.checkpoint(block, policy=policy))), W, X))
+
+    dots = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    assert stored(None) < stored(dots)
+    assert recomputed(None) == recomputed(dots) + 1 == len(products(tuned(scanned), W, X)) + 1
+
+
+@pytest.mark.parametrize("policy", HALVES)
+@pytest.mark.parametrize(("offset", "gain"), [(0, 1), (3000, 1), (0, 1e6)])
+def test_a_packed_stream_survives_offsets_and_magnitudes(policy, offset, gain):
+    def loss(ws, x):
+        x = x * gain + offset
+        for w in ws:
+            x = x + jnp.tanh(
+                nn.LayerNorm(use_fast_variance=False).apply({"params": {"scale": w[0] + 1, "bias": w[1]}}, x) @ w
+            )
+        return (jax.nn.standardize(x, algorithm="stable") @ ws[0]).var()
+
+    assert_matches_float32(loss, W, X, policy=policy)
+
+
+def test_a_value_that_feeds_an_angle_is_not_packed():
+    def loss(w, x):
+        stream = x * 1000 + lax.stop_gradient(x @ jnp.zeros_like(w)) + w[0]
+        return (jnp.sin(stream) / jnp.sqrt((stream**2).mean(-1, keepdims=True))).sum()
+
+    assert error(tuned(loss)(W[0], X), jax.value_and_grad(loss)(W[0], X)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"), [(3, 2, "SAME"), (2, 2, "VALID"), (3, 1, "SAME"), (2, 3, "VALID")]
+)
+def test_max_pool_matches_jax_at_ties(window, strides, padding):
+    def pool(x):
+        return nn.max_pool(x, (window, window), (strides, strides), padding)
+
+    x = jnp.round(normal(0, 2, 9, 8, 3))
+    indexed = indexed_max_pool(jax.make_jaxpr(pool)(x).eqns[0])
+    (found, pull), (expected, expected_pull) = jax.vjp(indexed, x), jax.vjp(pool, x)
+    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_allclose(pull(jnp.cos(found))[0], expected_pull(jnp.cos(found))[0], atol=1e-6)
+
+
+def test_a_residual_convolutional_net():
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.max_pool(nn.relu(nn.Conv(8, (3, 3))(x)), (2, 2), (2, 2))
+            for _ in range(3):
+                x = nn.relu(x + nn.BatchNorm(False)(nn.Conv(8, (3, 3), use_bias=False)(x)))
+            return (x**2).mean()
+
+    x = normal(0, 4, 8, 8, 3)
+    params = Net().init(jax.random.key(0), x)["params"]
+
+    def loss(params, x):
+        return Net().apply({"params": params}, x, mutable="batch_stats")[0]
+
+    assert_matches_float32(loss, params, x, policy="f16")
+    assert saved_bytes(mpjax.autocast(loss), params, x) < 0.3 * saved_bytes(loss, params, x)
