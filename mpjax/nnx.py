@@ -110,18 +110,19 @@ def train_step(
     options = step_options(loss_fn, accumulate, weight, axis_name)
 
     @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2,) if donate else ())
-    def pure_step(definition: Any, layout: Any, state: Any, batch: Any, arrays: Any, rng: Any) -> Any:
+    def pure_step(definition: Any, layout: Any, before: Any, batch: Any, arrays: Any, rng: Any) -> Any:
         def call(model: Any, others: Any, batch: Any, arrays: Any, rng: Any) -> Any:
             structure, positions = layout
             rest = structure.unflatten(put(arrays, positions, others))
             output = loss_fn(model, batch, *rest, **({} if rng is None else {"rng": rng}))
             return unpack(output, 2, "(loss, aux)") if has_aux else (output, None)
 
-        graph = Graph(definition, state)
+        graph = Graph(definition, before)
         values, sown, info = _step(call, options, graph, batch, arrays, rng)
         # Frozen weights stay out of the results, which would copy them. Donated ones must come back.
         values = {name: value for name, value in values.items() if donate or not _same(value, graph.values[name])}
-        return graph.state(graph.wrap(values) | sown), info
+        bare = {name: values.pop(name) for name in list(values) if not isinstance(graph.leaves[name], nnx.Variable)}
+        return [values.get(name) for name in graph.leaves], graph.state(bare | sown), info
 
     def step(model: Any, optimizer: Optimizer, batch: Any, *rest: Any, rng: Any = None) -> StepInfo:
         if not isinstance(optimizer, Optimizer):
@@ -132,10 +133,15 @@ def train_step(
         leaves, structure = jax.tree.flatten(rest, is_leaf=is_nnx)
         positions = tuple(i for i, leaf in enumerate(leaves) if is_nnx(leaf))
         nodes = (model, optimizer, pick(leaves, positions))
-        definition, state = nnx.split(nodes)
+        # Plain lists cross the jit boundary at a fraction of the cost of an nnx.State.
+        definition, flat = nnx.flatten(nodes)
         arrays = put(leaves, positions, [None] * len(positions))
-        changed, info = pure_step(definition, (structure, positions), state, batch, arrays, rng)
-        nnx.update(nodes, changed)
+        before = list(map(value_of, flat.leaves))
+        after, attributes, info = pure_step(definition, (structure, positions), before, batch, arrays, rng)
+        for variable, value in zip(flat.leaves, after):
+            if value is not None:
+                variable.set_raw_value(value)
+        nnx.update(nodes, attributes)
         return info
 
     return step

@@ -13,23 +13,25 @@ class Graph:
     """A traced `(model, optimizer, other NNX arguments)`.
 
     Attributes:
-        leaves: Each variable, or bare array, by name.
+        leaves: Each variable, or bare array, by name, in the order of `nnx.flatten`.
         values: What each holds.
     """
 
-    def __init__(self, definition: Any, state: Any) -> None:
+    def __init__(self, definition: Any, values: list[Any]) -> None:
         self._definition = definition
         self._paths: dict[str, tuple[Any, ...]] = {}
-        self.leaves = self._named(state)
+        self.leaves = self.read(nnx.unflatten(definition, values))
         self.values = {name: value_of(leaf) for name, leaf in self.leaves.items()}
 
     def build(self, values: dict[str, Any]) -> Any:
         """Fresh objects, which hold `values` in place of the graph's own."""
-        return nnx.merge(self._definition, self.state(self.wrap(self.values | values)), copy=True)
+        return nnx.unflatten(self._definition, list((self.values | values).values()))
 
-    def read(self, nodes: Any, *filters: Any) -> dict[str, Any]:
+    def read(self, nodes: Any) -> dict[str, Any]:
         """The variables of `nodes` by name."""
-        return self._named(nnx.state(nodes, *filters))
+        flat = [(_name(path), path, leaf) for path, leaf in nnx.flatten(nodes)[1]]
+        self._paths.update((name, path) for name, path, _ in flat)
+        return {name: leaf for name, _, leaf in flat}
 
     def wrap(self, values: dict[str, Any]) -> dict[str, Any]:
         """Puts values into variables like the graph's own."""
@@ -42,11 +44,6 @@ class Graph:
     def names(self, index: int, state: Any) -> list[str]:
         """The names of the leaves in `state`, a state of the object at `index`."""
         return [_name((index, *path)) for path, _ in nnx.to_flat_state(state)]
-
-    def _named(self, state: Any) -> dict[str, Any]:
-        flat = [(_name(path), path, leaf) for path, leaf in nnx.to_flat_state(state)]
-        self._paths.update((name, path) for name, path, _ in flat)
-        return {name: leaf for name, _, leaf in flat}
 
 
 def value_of(leaf: Any) -> Any:

@@ -22,9 +22,9 @@ def split(batch: Any, parts: int) -> tuple[Callable[[Any], Any], int]:
     if parts == 1:
         return lambda _: batch, 0
     try:
-        rows = check_batch_sizes(batch, shards=parts) // parts
+        rows = check_batch_sizes(batch, shards=parts * max(map(_shards, jax.tree.leaves(batch)), default=1)) // parts
     except ValueError as error:
-        error.add_note(f"train_step cuts the batch into accumulate={parts} parts. Later arguments are passed whole.")
+        error.add_note(f"train_step cuts each shard into accumulate={parts} parts. Later arguments are passed whole.")
         raise
     dealt = jax.tree.map(lambda x: x.reshape(rows, parts, *x.shape[1:]) if x.ndim else x, batch)
     return lambda i: jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, 1, False) if x.ndim else x, dealt), rows
@@ -85,3 +85,9 @@ def shard_mean(x: Any, weight: jax.Array | None, axes: tuple[Any, ...]) -> Any:
     wide = weighted(x.astype(jnp.promote_types(x.dtype, jnp.float32)), weight)
     total = lax.pmean(wide, axes)
     return (total if weight is None else total / lax.pmean(weight, axes)).astype(x.dtype)
+
+
+def _shards(x: jax.Array) -> int:
+    """How many pieces explicit mesh axes cut the rows of `x` into."""
+    sharding = jax.typeof(x).sharding
+    return math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec[0] if x.ndim else None))

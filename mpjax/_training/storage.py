@@ -24,13 +24,17 @@ def store(params: T, opt_state: Any, dtype: np.dtype) -> tuple[T, Any]:
     source = F32 if dtype == BF16 else BF16
     shapes = {path_name(path): np.shape(leaf) for path, leaf in jax.tree.leaves_with_path(params)}
 
+    def is_source(_: str, leaf: Any) -> bool:
+        return jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True) == source
+
     def is_moment(path: str, leaf: Any) -> bool:
         # Hyperparameters, factored statistics and the gradient sum of optax.MultiSteps stay float32.
         parts = path.split("/")
         tails = ("/".join(parts[i:]) for i in range(len(parts) + 1))
-        return leaf.dtype == source and "acc_grads" not in parts and any(shapes.get(t) == leaf.shape for t in tails)
+        like_a_weight = any(shapes.get(tail) == leaf.shape for tail in tails)
+        return is_source(path, leaf) and like_a_weight and "acc_grads" not in parts
 
-    return to(params, dtype, where=lambda _, leaf: leaf.dtype == source), to(opt_state, dtype, where=is_moment)
+    return to(params, dtype, where=is_source), to(opt_state, dtype, where=is_moment)
 
 
 def widen(tree: T) -> T:

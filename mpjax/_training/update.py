@@ -72,7 +72,7 @@ def guarded_update(
             return old
         if stored_half and is_floating(new) and (new.dtype, jax.typeof(old).dtype) == (F32, BF16):
             new = round_stochastically(new, seed)
-        return keep_sharding(jnp.where(applied, new, old), old)
+        return jnp.where(applied, keep_sharding(new, old), old)
 
     state = structure.unflatten(map(choose, propose(result.grads), old))
     curable = applied | (reason == Reason.OVERFLOW)
@@ -139,6 +139,6 @@ def _advance(record: Record, applied: jax.Array, curable: jax.Array) -> Record:
     return dataclasses.replace(
         record,
         loss_scale=scale,
-        skipped=record.skipped + ~applied,
+        skipped=jnp.where(applied, record.skipped, record.skipped + 1),
         skipped_in_a_row=jnp.where(applied, 0, record.skipped_in_a_row + 1),
     )

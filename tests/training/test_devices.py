@@ -15,6 +15,7 @@ from jax.sharding import AxisType
 
 import mpjax
 from mpjax import Reason
+from mpjax._demo.model import Transformer
 from tests.training.helpers import (
     assert_identical,
     make_state,
@@ -138,6 +139,12 @@ def test_the_check_and_accumulation_gather_nothing_more_than_float32(layout, tol
     for accumulate in (1, 2):
         step = mpjax.train_step(mlp_loss, accumulate=accumulate, weight="equal")
         assert not gathers(step, mpjax.initialize(state, "f32", loss_scale=8)) - plain
+
+
+def test_shards_too_small_to_cut_are_explained():
+    state, batch = placed(make_mesh(AxisType.Explicit), "data", mlp_batch(rows=8))
+    with pytest.raises(mpjax.CheckError, match="16 rows"):
+        mpjax.train_step(explicit_loss, accumulate=2, weight="equal")(mpjax.initialize(state), batch)
 
 
 def spread(how, step):
@@ -266,3 +273,25 @@ def test_a_state_that_is_already_replicated_for_pmap():
     np.testing.assert_allclose(info.loss, on_one_device("f16")[1].loss, rtol=1e-5)
     with pytest.raises(ValueError, match="unreplicate"):
         step(state, batch)
+
+
+@pytest.mark.parametrize("how", ["fully sharded", "explicit", "shard_map", "pmap"])
+def test_a_transformer_with_its_fused_kernels(how):
+    def loss(params, tokens):
+        logits = model.apply(params, tokens[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    model, tokens = Transformer(width=32, depth=1, heads=2), np.random.default_rng(0).integers(128, size=(16, 17))
+    state = make_state(model.init(jax.random.key(0), tokens[:, :-1]), policy="f16")
+    options = {"accumulate": 2, "weight": "equal"}
+    if how == "fully sharded":
+        rows = NamedSharding(make_mesh(), P("data"))
+        layout = jax.tree.map(lambda x: rows if x.ndim and len(x) % 4 == 0 else rows.update(spec=P()), state)
+        after, _ = mpjax.train_step(loss, **options)(jax.device_put(state, layout), jax.device_put(tokens, rows))
+    elif how == "explicit":
+        with jax.set_mesh(make_mesh(AxisType.Explicit)):
+            step = mpjax.train_step(jax.sharding.auto_axes(loss, out_sharding=P()), **options)
+            after, _ = step(jax.device_put(state, P()), jax.device_put(tokens, P("data")))
+    else:
+        after, _ = agreed(spread(how, mpjax.train_step(loss, axis_name="data", **options))(state, tokens))
+    assert relative_error(moved(state, after), jax.jit(jax.grad(loss))(state.params, tokens)) < 2e-3

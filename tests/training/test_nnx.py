@@ -15,9 +15,10 @@ class Net(nnx.Module):
         rngs = nnx.Rngs(params=0, dropout=1)
         self.hidden, self.out = nnx.Linear(16, 32, rngs=rngs), nnx.Linear(32, 8, rngs=rngs)
         self.norm, self.drop = nnx.BatchNorm(32, momentum=0.9, rngs=rngs), nnx.Dropout(rate, rngs=rngs)
-        self.mask = nnx.Variable(jnp.array([0, -jnp.inf]))
+        self.mask, self.calls = nnx.Variable(jnp.array([0, -jnp.inf])), jnp.int32(0)
 
     def __call__(self, x):
+        self.calls += 1
         return self.out(self.drop(jnp.tanh(self.norm(self.hidden(x)))))
 
 
@@ -49,7 +50,7 @@ def test_matches_plain_nnx(donate):
     for kind in (nnx.Param, nnx.BatchStat, nnx.RngCount):
         assert relative_error(snapshot(model, kind), snapshot(plain, kind)) < 1e-5
     assert relative_error(snapshot(optimizer.opt_state), snapshot(plain_optimizer.opt_state)) < 1e-5
-    assert model.mask[...].tolist() == [0, -np.inf]
+    assert (model.mask[...].tolist(), model.calls) == ([0, -np.inf], 3)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])

@@ -78,6 +78,11 @@ def test_adamw_is_stored_in_six_bytes_a_parameter():
     assert sum(x.nbytes for x in arrays) == 6 * sum(x.size for x in jax.tree.leaves(state.params))
 
 
+def test_numpy_weights_are_stored_like_any_others():
+    state, _ = mpjax.train_step(linear_loss)(make_state({"w": np.ones(3)}, policy=STORED), 0.5)
+    assert_identical(state.params["w"], jnp.full(3, 0.5, jnp.bfloat16))
+
+
 def test_hyperparameters_and_gradient_sums_stay_float32():
     tx = optax.MultiSteps(optax.inject_hyperparams(optax.adam)(1e-3), 2)
     state = repeat(mpjax.train_step(mlp_loss), make_state(mlp_params(), tx, STORED), mlp_batch(), 3)
