@@ -6,6 +6,9 @@ from typing import Any
 from mpjax import conv
 from mpjax._base.errors import CheckError
 from mpjax._base.policy import Policy
+from mpjax._reports.audit import audit
+from mpjax._reports.explain import explain
+from mpjax._reports.plots import plot_loss_scale
 from mpjax._training.info import Reason, StepInfo
 from mpjax._training.loss_scale import LossScale
 from mpjax._training.state import initialize, to_plain_state
@@ -25,13 +28,16 @@ __all__ = [
     "Reason",
     "StepInfo",
     "all_finite",
+    "audit",
     "autocast",
     "check_batch_sizes",
     "check_params",
     "conv",
+    "explain",
     "full_precision",
     "initialize",
     "pad_batch",
+    "plot_loss_scale",
     "to",
     "to_full_precision",
     "to_plain_state",

@@ -1,0 +1,85 @@
+"""The call that a report is about, as a pure function that can be planned under any policy."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from mpjax._base.paths import is_floating
+from mpjax._base.policy import Policy
+from mpjax._transform.arguments import Call, separate, unbind
+from mpjax._transform.program import Program, plan_call
+from mpjax._transform.subsets import pick
+
+Argnums = int | Sequence[int] | None
+
+
+class Subject:
+    """A function and its arguments. Running it never changes the caller's objects.
+
+    Attributes:
+        call: The pure function, with its arrays and their paths.
+        weights: The positions, among those arrays, of the ones to differentiate.
+    """
+
+    def __init__(
+        self,
+        caller: str,
+        fun: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        argnums: Argnums,
+        has_aux: bool | None,
+    ) -> None:
+        self._caller, self._has_aux, self._arguments = caller, has_aux, len(args)
+        self.name = getattr(getattr(fun, "func", fun), "__name__", type(fun).__name__)
+        method, owner = unbind(fun)
+        self.call = Call(method, (owner, *args), kwargs)
+        if argnums is None:
+            owned = [] if isinstance(fun, functools.partial) else self._floating([0])
+            self.weights = owned or self._floating([1] if args else [])
+            return
+        numbers = argnums if isinstance(argnums, Sequence) else [argnums]
+        if not all(isinstance(i, int) and -len(args) <= i < len(args) for i in numbers):
+            raise TypeError(f"{caller}: argnums={argnums!r} must count among the {len(args)} positional arguments.")
+        self.weights = self._floating([1 + i % len(args) for i in numbers])
+
+    def plan(self, policy: Policy, observer: Callable[..., Sequence[Any]] | None = None) -> Program:
+        """The program that `value_and_grad` would run. It returns the main result and the auxiliary ones."""
+        return plan_call(
+            self.results, self.call.arrays, self.call.paths, policy, fuse=True, named=True, observer=observer
+        )
+
+    def results(self, *arrays: Any) -> tuple[Any, Any]:
+        """The loss, or the whole result if there is none; and `(aux, changed NNX variables)`."""
+        result, changed = self.call(*arrays)
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if self._has_aux and not is_pair:
+            raise TypeError(
+                f"{self._caller}: has_aux=True, so the function must return a pair, "
+                f"but it returned a {type(result).__name__}."
+            )
+        has_aux = is_pair and is_loss(result[0]) if self._has_aux is None else self._has_aux
+        main, aux = result if has_aux else (result, None)
+        others, template = separate((aux, changed), lambda leaf: isinstance(leaf, jax.core.Tracer))
+        return main, template.fill(jax.lax.stop_gradient(others))
+
+    @property
+    def weight_paths(self) -> Sequence[str]:
+        """The path of each weight."""
+        return pick(self.call.paths, self.weights)
+
+    def label(self, position: int) -> str:
+        """The path of an array; for one that is an argument by itself, which argument."""
+        holders = (i for i in range(self._arguments) if position in self._floating([1 + i]))
+        return self.call.paths[position] or next((f"args[{i}]" for i in holders), "a keyword argument")
+
+    def _floating(self, arguments: Sequence[int]) -> list[int]:
+        found = {position for i in arguments for position in jax.tree.leaves(self.call.positions(i))}
+        return [position for position in sorted(found) if is_floating(self.call.arrays[position])]
+
+
+def is_loss(result: Any) -> bool:
+    """Whether `result` is one floating number."""
+    return is_floating(result) and result.shape == ()

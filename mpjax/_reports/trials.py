@@ -1,0 +1,181 @@
+"""Runs a call under a policy and a loss scale, and compares the outcome with float32's."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mpjax._base.dtypes import F16
+from mpjax._base.paths import is_floating, path_name
+from mpjax._base.policy import Policy
+from mpjax._reports.outline import Entry, Outline
+from mpjax._reports.subject import Subject, is_loss
+from mpjax._reports.watch import NAN, Magnitudes, Origin, Origins, Spectra, level
+from mpjax._transform.subsets import of_some, pick
+
+FLOAT32 = Policy("f32")
+
+
+class Difference(NamedTuple):
+    """How far one array moved.
+
+    Attributes:
+        path: Its path.
+        norm: The norm of its float32 value.
+        error: The norm of the difference, over `norm`. NaN if float32's value holds a NaN, and otherwise infinite
+            if only one side is not finite.
+    """
+
+    path: str
+    norm: float
+    error: float
+
+
+class Values(NamedTuple):
+    """The named arrays that a run gives. Without a loss there are no gradients."""
+
+    main: Sequence[tuple[str, Any]]
+    aux: Sequence[tuple[str, Any]]
+    gradients: Sequence[tuple[str, Any]]
+
+
+class Trial(NamedTuple):
+    """One run beside float32's. The errors are of all the main outputs, and of all the gradients, as one vector."""
+
+    policy: Policy
+    scale: float
+    outputs: tuple[Difference, ...]
+    gradients: tuple[Difference, ...]
+    output_error: float
+    gradient_error: float | None
+
+    @property
+    def error(self) -> float:
+        """The larger of the two."""
+        return max(self.output_error, self.gradient_error or 0.0)
+
+
+class Runner:
+    """The program of one policy, compiled once for any loss scale."""
+
+    def __init__(self, subject: Subject, policy: Policy, observer: Magnitudes | Origins | None = None) -> None:
+        # A GPU's float32 products are TF32 by default, which is no more exact than float16.
+        self._precision = "highest" if policy is FLOAT32 else jax.config.jax_default_matmul_precision
+        with jax.default_matmul_precision(self._precision):
+            self._program = subject.plan(policy, observer)
+        self._subject, self._policy = subject, policy
+        self._names: list[list[str]] = []
+        self.outline = Outline(self._program.plan, subject.weight_paths)
+        if observer:
+            observer.start(self.outline)
+        # XLA may otherwise skip a rounding, and so hide an overflow that another card or shape would show.
+        self._compiled = jax.jit(self._compute, compiler_options={"xla_allow_excess_precision": False})
+
+    def __call__(self, scale: float) -> Values:
+        with jax.default_matmul_precision(self._precision):
+            arrays = jax.device_get(self._compiled(self._subject.call.arrays, np.float32(scale)))
+        jax.effects_barrier()
+        return Values(*(list(zip(names, part)) for names, part in zip(self._names, arrays)))
+
+    def _compute(self, arrays: Sequence[Any], scale: Any) -> Sequence[Sequence[Any]]:
+        def objective(*arrays: Any) -> tuple[Any, Any]:
+            main, (aux, _) = self._program(*arrays)
+            parts = [
+                _named("loss" if is_loss(main) else "output", self._policy.cast_to_output(main)),
+                _named("aux", self._policy.cast_to_output(aux)),
+            ]
+            self._names = [*([name for name, _ in part] for part in parts), [*map(self._subject.label, weights)]]
+            scaled = main.astype(jnp.promote_types(main.dtype, jnp.float32)) * scale if has_loss else None
+            return scaled, [[leaf for _, leaf in part] for part in parts]
+
+        weights = self._subject.weights
+        has_loss = bool(weights) and self._returns_loss()
+        if not has_loss:
+            return [*objective(*arrays)[1], []]
+        differentiate = jax.grad(of_some(objective, arrays, weights), range(len(weights)), has_aux=True)
+        gradients, outputs = differentiate(*pick(arrays, weights))
+        return [*outputs, [(gradient * (1 / scale)).astype(gradient.dtype) for gradient in gradients]]
+
+    def _returns_loss(self) -> bool:
+        avals = [atom.aval for atom in self._program.plan.graph.outputs]
+        return is_loss(self._program.results.fill([jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals])[0])
+
+
+def _named(root: str, tree: Any) -> list[tuple[str, Any]]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return [(f"{root}/{path_name(path)}" if path else root, leaf) for path, leaf in leaves if is_floating(leaf)]
+
+
+class Bench:
+    """A call with its float32 outcome, on which policies are tried.
+
+    Attributes:
+        exact: What float32 gives.
+    """
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        magnitudes = Magnitudes()
+        runner = Runner(subject, FLOAT32, magnitudes)
+        self.exact = runner(1.0)
+        self._spectra = {key: magnitudes.at(entry.node) for key, entry in runner.outline.entries.items()}
+        # A search tries several scales under one policy, and then moves on.
+        self._runner: Callable[..., Runner] = functools.lru_cache(2)(functools.partial(Runner, subject))
+        self._watched: Callable[..., tuple[Runner, Origins]] = functools.lru_cache(2)(self._watch)
+
+    def layers(self, policy: Policy) -> list[tuple[Entry, Spectra]]:
+        """Each product under `policy`, with the magnitudes that it has in float32."""
+        entries = self._runner(policy).outline.entries
+        return [(entry, self._spectra[key]) for key, entry in entries.items() if key in self._spectra]
+
+    def trial(self, policy: Policy, scale: float) -> Trial:
+        """Runs the very program that training would."""
+        main, aux, gradients = (
+            tuple(_difference(name, true, got) for (name, true), (_, got) in zip(*pair))
+            for pair in zip(self.exact, self._runner(policy)(scale))
+        )
+        # Auxiliary results may be as jumpy as an accuracy, so only their being finite counts.
+        output_error = math.inf if any(math.isinf(leaf.error) for leaf in aux) else _overall(main)
+        return Trial(policy, scale, main + aux, gradients, output_error, _overall(gradients) if gradients else None)
+
+    def overflow(self, policy: Policy, scale: float) -> tuple[Origin, Outline] | None:
+        """The first step that passes float16's range, even if a later one hides that."""
+        return self.origin(policy, scale, (False, True), everywhere=False) if policy.half == F16 else None
+
+    def origin(
+        self, policy: Policy, scale: float, passes: Sequence[bool], *, everywhere: bool
+    ) -> tuple[Origin, Outline] | None:
+        """The first step that makes an inf or a NaN, in the first of `passes` (True for backward) that has one."""
+        runner, origins = self._watched(policy, everywhere)
+        origins.clear()
+        runner(scale)
+        return next(((origin, runner.outline) for backward in passes if (origin := origins.first(backward))), None)
+
+    def _watch(self, policy: Policy, everywhere: bool) -> tuple[Runner, Origins]:
+        origins = Origins(everywhere)
+        return Runner(self.subject, policy, origins), origins
+
+
+def _difference(path: str, true: Any, got: Any) -> Difference:
+    true, got = (np.asarray(x, np.float64).ravel() for x in (true, got))
+    if level(true) or level(got):
+        finite = np.isfinite(true)
+        if level(true) == NAN:
+            return Difference(path, math.nan, math.nan)
+        if level(got[finite]) or not np.array_equal(true[~finite], got[~finite]):
+            return Difference(path, float(np.linalg.norm(true[finite])), math.inf)
+        true, got = true[finite], got[finite]
+    norm, distance = float(np.linalg.norm(true)), float(np.linalg.norm(got - true))
+    return Difference(path, norm, distance / norm if norm else float(distance > 0))
+
+
+def _overall(leaves: Sequence[Difference]) -> float:
+    if any(math.isinf(leaf.error) for leaf in leaves):
+        return math.inf
+    total = math.hypot(*(leaf.norm for leaf in leaves))
+    distance = math.hypot(*(leaf.norm * leaf.error for leaf in leaves))
+    return distance / total if total else max((leaf.error for leaf in leaves), default=0.0)
