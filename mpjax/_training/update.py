@@ -11,13 +11,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.extend.core import Var
 
 from mpjax._base.dtypes import BF16, F32
 from mpjax._base.internals import varying_axes
 from mpjax._base.paths import is_floating
-from mpjax._training.axes import ordered
+from mpjax._training.axes import largest, ordered
 from mpjax._training.gradients import Gradients
 from mpjax._training.info import Reason, StepInfo
 from mpjax._training.layout import keep_sharding
@@ -127,7 +126,7 @@ def _stays_finite(result: Gradients, variables: dict[str, Any]) -> jax.Array:
         pair for name, new in result.changed.items() for pair in zip(*map(jax.tree.leaves, (new, variables[name])))
     )
     finite = all_finite([jnp.where((new == old) | jnp.isnan(old), 0, new) for new, old in pairs if is_floating(new)])
-    return lax.pmin(jnp.asarray(finite), ordered(varying_axes(finite) - varying_axes(result.loss)))
+    return ~largest(~finite, ordered(varying_axes(finite) - varying_axes(result.loss)))
 
 
 def _advance(record: Record, applied: jax.Array, curable: jax.Array) -> Record:
