@@ -199,5 +199,5 @@ def _saved_bytes(run: Callable[..., Any], subject: Subject) -> int | None:
         jaxpr = jax.make_jaxpr(residuals)(subject.call.arrays).jaxpr
     except (ValueError, NotImplementedError):  # an inference function may hold a while_loop or a callback
         return None
-    saved = {var for var in jaxpr.outvars if isinstance(var, Var)}.difference(jaxpr.invars, jaxpr.constvars)
+    saved: set[Any] = {var for var in jaxpr.outvars if isinstance(var, Var)} - {*jaxpr.invars, *jaxpr.constvars}
     return sum(size(var) * var.aval.dtype.itemsize for var in saved)

@@ -88,8 +88,8 @@ def plot_magnitudes(audit: Any) -> Any:
             panel.plot(median, rows, ".", color=colour, markersize=5 * weight)
         panel.set_title(title)
         _shade(panel, audit.policy.half)
-    rows = np.arange(0, len(layers), math.ceil(len(layers) / _LABELS))
-    axes[0].set_yticks(rows, [_label(layers[i]) for i in rows], fontsize=7, parse_math=False)
+    named = range(0, len(layers), math.ceil(len(layers) / _LABELS))
+    axes[0].set_yticks(named, [_label(layers[i]) for i in named], fontsize=7, parse_math=False)
     axes[0].set_ylim(len(layers) - 0.4, -0.6)
     handles = {label: handle for panel in axes for handle, label in zip(*panel.get_legend_handles_labels())}
     figure.legend(

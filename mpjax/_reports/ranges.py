@@ -22,7 +22,7 @@ def in_float16(entry: Entry, spectra: Spectra, backward: bool) -> list[Spectrum]
     if rounding is None or rounding.half != F16:
         return []
     if not backward:
-        return [*spectra.values[:2], *spectra.values[2:] * (rounding.result == F16 and not kernel)]
+        return list(spectra.values[: 3 if rounding.result == F16 and not kernel else 2])
     if kernel == "cross-entropy":  # it scales its own cotangents
         return []
     return [spectrum for spectrum, half in zip(spectra.cotangents, (*rounding.half_gradients, True)) if half]

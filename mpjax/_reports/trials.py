@@ -101,7 +101,7 @@ class Runner:
         return [*outputs, [(gradient * (1 / scale)).astype(gradient.dtype) for gradient in gradients]]
 
     def _returns_loss(self) -> bool:
-        avals = [atom.aval for atom in self._program.plan.graph.outputs]
+        avals: list[Any] = [atom.aval for atom in self._program.plan.graph.outputs]
         return is_loss(self._program.results.fill([jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals])[0])
 
 

@@ -195,7 +195,7 @@ class Origins(Observer):
 
     def _reaching_the_result(self) -> set[Node]:
         """The steps whose infs and NaNs nothing removes, as a `where` or a saturating function would."""
-        passing, needed = set(), set()
+        passing, needed = set[Node](), set[Any]()
         for node in reversed(self._nodes):
             recorded = self._watched.get((node.plan, node.step))
             is_bad = recorded is None or any(self._by_run(recorded, False, True))
