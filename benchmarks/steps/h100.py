@@ -115,7 +115,8 @@ def place(tree: Any, sharding_of: Callable[[Any], Any]) -> Any:
 def plan_placed(fun: Callable[..., Any], *args: Any, **jit_options: Any) -> Plan:
     """Compiles `fun` for arguments that are already placed on `devices(...)`. The figures are for one card."""
     start = time.process_time()
-    compiled = jax.jit(fun, **jit_options).lower(*args).compile(OPTIONS)
+    # Under explicit mesh axes JAX would look for a running "gpu" backend, unless it is told the platform.
+    compiled = jax.jit(fun, **jit_options).trace(*args).lower(lowering_platforms=("cuda",)).compile(OPTIONS)
     compile_s = time.process_time() - start
     memory, hlo = compiled.memory_analysis(), compiled.as_text()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes

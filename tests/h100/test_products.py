@@ -1,0 +1,52 @@
+"""FP8 matmuls reach cuBLASLt, and convolutions reach cuDNN in half."""
+
+import collections
+import re
+
+import jax
+import pytest
+
+import mpjax
+from benchmarks.steps import h100
+from tests.gpu import helpers, programs
+
+pytestmark = pytest.mark.h100
+
+
+def fp8_plan(rows, width):
+    return h100.plan(
+        mpjax.value_and_grad(programs.mlp, "fp8"), *jax.eval_shape(lambda: programs.mlp_inputs(rows, width))
+    )
+
+
+def test_all_three_passes_run_in_fp8():
+    rows, width = 8192, 2048
+    plan = fp8_plan(rows, width)
+    assert plan.flops("matmul f8") == pytest.approx(6 * 2 * rows * width**2)
+
+    dtypes = dict(re.findall(r"%(\S+) = (f8\w+)\[", plan.hlo))
+    passes = collections.Counter(
+        (*sorted(dtypes[name] for name in k.op.operands[:2]), "rows" if rows in k.op.shapes[0][1] else "weights")
+        for k in plan.kernels
+        if k.kind == "matmul f8"
+    )
+    assert passes == {
+        ("f8e4m3fn", "f8e4m3fn", "rows"): 2,
+        ("f8e4m3fn", "f8e5m2", "rows"): 2,
+        ("f8e4m3fn", "f8e5m2", "weights"): 2,
+    }
+
+
+@pytest.mark.parametrize(("rows", "width"), [(64, 128), (8192, 2001)])
+def test_small_or_unaligned_matmuls_run_in_bf16_under_fp8(rows, width):
+    plan = fp8_plan(rows, width)
+    assert plan.flops("matmul bf16") == plan.flops("matmul") > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "policy"), [*((name, "bf16") for name in programs.CONVOLUTIONS), ("transposed", "f16")]
+)
+def test_convolutions_reach_cudnn_in_half(name, policy):
+    loss, arrays = programs.convolution(name)
+    plan = h100.plan(helpers.value_and_grad(loss, policy), arrays)
+    assert [k.kind for k in plan.kernels if k.kind.startswith("conv")] == [f"conv {policy}"] * 3
