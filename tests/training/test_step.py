@@ -29,6 +29,8 @@ from tests.training.helpers import (
     spoiled,
 )
 
+SGD = optax.sgd(0.1)
+
 
 @pytest.mark.parametrize(("policy", "low", "high"), [("f32", 0, 1e-6), ("f16", 1e-5, 2e-3), ("bf16", 1e-3, 1e-2)])
 def test_applies_the_float32_gradient_to_within_rounding(policy, low, high):
@@ -153,9 +155,6 @@ def test_compiles_once_and_donates_only_when_asked():
     kept = make_state(mlp_params())
     mpjax.train_step(mlp_loss)(kept, mlp_batch())
     assert_identical(kept.params, mlp_params())
-
-
-SGD = optax.sgd(0.1)
 
 
 @pytest.mark.parametrize("policy", ["f16", "fp8", mpjax.Policy(param="bf16")])

@@ -59,7 +59,7 @@ def test_a_frozen_half_base_is_accepted_and_untouched(dtype, accumulate):
 
 
 def test_the_gradients_of_frozen_weights_are_not_computed():
-    def flops(tx):
+    def matmuls(tx):
         return (
             mpjax.train_step(mlp_loss)
             .lower(make_state(mlp_params(), tx), mlp_batch())
@@ -68,7 +68,7 @@ def test_the_gradients_of_frozen_weights_are_not_computed():
             .count(" dot(")
         )
 
-    assert (flops(optax.sgd(1.0)), flops(train_only_out(optax.sgd(1.0)))) == (5, 3)
+    assert (matmuls(optax.sgd(1.0)), matmuls(train_only_out(optax.sgd(1.0)))) == (5, 3)
 
 
 def test_adamw_is_stored_in_six_bytes_a_parameter():
