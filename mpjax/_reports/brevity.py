@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from mpjax._reports.document import Paragraph
@@ -41,6 +41,26 @@ def _ranges(numbers: Iterable[str]) -> str:
             runs.append([number])
     parts = ["-".join(map(str, run)) for run in runs]
     return "{" + ",".join(parts if len(parts) <= 4 else [*parts[:2], "...", parts[-1]]) + "}"
+
+
+def keep_patterns(layers: Iterable[str], names: Collection[str]) -> Iterator[str]:
+    """A few plain regexes that match `layers`, and no other of `names`.
+
+    Example:
+        >>> names = ["head", "fc", "fc2", "h_0/w", "h_1/w", "h_2/w", "h_10/w"]
+        >>> list(keep_patterns(["head", "fc", "h_0/w", "h_1/w", "h_10/w"], names))
+        ['head', '^fc$', '^h_(0|1|10)/w$']
+    """
+    # Of the names that differ only in numbers, those that differ only in the first share a pattern.
+    for group in alike(layers, str, lambda layer: tuple(_NUMBER.split(layer)[3:]), False):
+        if len(group) > 2:
+            before, _, after = _NUMBER.split(group[0], maxsplit=1)
+            numbers = "|".join(_NUMBER.split(layer)[1] for layer in group)
+            yield f"^{re.escape(before)}({numbers}){re.escape(after)}$"
+            continue
+        for layer in group:
+            is_plain = re.fullmatch(r"[\w/.,> -]+", layer) and list(filter(re.compile(layer).search, names)) == [layer]
+            yield layer if is_plain else f"^{re.escape(layer)}$"
 
 
 def foremost(items: Sequence[T], limit: int, rank: Callable[[T], Any], full: bool) -> list[T]:

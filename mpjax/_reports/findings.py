@@ -158,7 +158,7 @@ class Audit(Report):
     def _measures(self) -> Iterator[Block]:
         worst = max(self.output_error, self.gradient_error or 0.0)
         errors = (
-            f"outputs {_error(self.output_error)}; with no scalar loss, there is no gradient"
+            f"outputs {_error(self.output_error)}; no gradient was taken"
             if self.gradient_error is None
             else f"loss {_error(self.output_error)}, gradient {_error(self.gradient_error)}"
         )
@@ -205,7 +205,8 @@ class Audit(Report):
         total = math.hypot(*(leaf.norm for leaf in leaves))
 
         def is_noise(leaf: Difference) -> bool:  # such as the gradient of a bias that a norm or a softmax cancels
-            return leaves is self.gradients and leaf.norm < 1e-5 * total and 1 < leaf.error < math.inf
+            cancels = leaves is self.gradients and not self.underflows
+            return cancels and leaf.norm < 1e-5 * total and 1 < leaf.error < math.inf
 
         groups = alike(leaves, lambda leaf: leaf.path, is_noise, full)
         ranked = sorted(
@@ -214,7 +215,7 @@ class Audit(Report):
         )[: None if full else _ROWS]
         rows = []
         for worst, group in ranked:
-            error = "zero in float32, but for noise" if is_noise(worst) else _error(worst.error)
+            error = _error(worst.error) + " of a negligible norm" * is_noise(worst)
             cells = merged_name(leaf.path for leaf in group), f"{worst.norm:.2e}", error
             rows.append(Row(cells, "note" if worst.error > self.tolerance and not is_noise(worst) else ""))
         if len(leaves) > 1:

@@ -2,18 +2,19 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from mpjax._base.dtypes import BF16, F16
 from mpjax._base.policy import Policy
 from mpjax._reports import ranges
-from mpjax._reports.outline import Product, low_precision_share
+from mpjax._reports.brevity import keep_patterns
+from mpjax._reports.outline import low_precision_share
 from mpjax._reports.spectrum import F16_MAX
 from mpjax._reports.trials import Bench, Trial
 
 _DEFAULT_SCALE = 2.0**16
+_HEADROOM = 4  # other batches have larger and smaller gradients than this one
 _REPAIRS = 6
 _SEARCH_COMPILES = 12
 # A suggestion that gives up more of the low-precision FLOPs than this is shown beside another format.
@@ -41,6 +42,7 @@ class Mender:
 
     def __init__(self, bench: Bench, tolerance: float) -> None:
         self._bench, self._tolerance = bench, tolerance
+        self._names = {name for product in bench.products for name in (product.scope, *product.paths)}
 
     def suggestions(self, policy: Policy, scale: float | None) -> tuple[Suggestion, ...]:
         """The nearest sound settings; and, if those cost much speed or none exist, the other half format."""
@@ -76,22 +78,22 @@ class Mender:
                     ceiling = scale / 8
                 elif not unfit:
                     return None
-            policy = _keeping(policy, self._patterns(policy, unfit))
+            policy = self._keeping(policy, [product.layer for product in unfit])
         return None
 
     def _by_search(self, policy: Policy, given: float | None) -> Trial | None:
         """Starts from keeping every layer, and lets ever smaller groups go while the call stays sound."""
 
-        def attempt(patterns: Sequence[str]) -> Trial | None:
-            candidate = _keeping(policy, patterns)
+        def attempt(layers: Sequence[str]) -> Trial | None:
+            candidate = self._keeping(policy, layers)
             return self._sound(candidate, self._scale_for(candidate, given))
 
-        kept = self._patterns(policy, [e.product for e, _ in self._bench.layers(policy) if e.decision.rounding])
+        kept = list(dict.fromkeys(e.product.layer for e, _ in self._bench.layers(policy) if e.decision.rounding))
         best, budget, size = None, _SEARCH_COMPILES, len(kept)
         while size > 1:
             size = math.ceil(size / 2)
             for group in [kept[i : i + size] for i in range(0, len(kept), size)]:
-                rest = [pattern for pattern in kept if pattern not in group]
+                rest = [layer for layer in kept if layer not in group]
                 if rest and budget:
                     budget -= 1
                     if trial := attempt(rest):
@@ -111,17 +113,14 @@ class Mender:
         if not (limits := ranges.scale_limits(self._bench.layers(policy))):
             return given or 1.0
         low, high = limits
-        return given if given and low <= given <= high else min(max(_DEFAULT_SCALE, 4 * low), high)
+        if given and low <= given <= high:
+            return given
+        return min(max(_DEFAULT_SCALE, low * _HEADROOM), high / _HEADROOM)
 
-    def _patterns(self, policy: Policy, products: Iterable[Product]) -> list[str]:
-        """For each product, the plainest regex that matches no other name."""
-        names = {
-            name for entry, _ in self._bench.layers(policy) for name in (entry.product.scope, *entry.product.paths)
-        }
-        return [
-            re.escape(layer) if layer and sum(layer in name for name in names) == 1 else f"^{re.escape(layer)}$"
-            for layer in dict.fromkeys(product.layer for product in products)
-        ]
+    def _keeping(self, policy: Policy, layers: Iterable[str]) -> Policy:
+        """`policy`, with those layers in float32 as well."""
+        patterns = keep_patterns(dict.fromkeys(layers), self._names)
+        return dataclasses.replace(policy, keep=tuple(dict.fromkeys([*policy.keep, *patterns])))
 
     def _share(self, policy: Policy) -> float:
         return low_precision_share([entry.product for entry, _ in self._bench.layers(policy)])
@@ -129,7 +128,3 @@ class Mender:
     def _offer(self, trial: Trial) -> Suggestion:
         scale = trial.scale if trial.policy.half == F16 and trial.gradients else None
         return Suggestion(trial.policy, scale, trial.error, self._share(trial.policy))
-
-
-def _keeping(policy: Policy, patterns: Iterable[str]) -> Policy:
-    return dataclasses.replace(policy, keep=tuple(dict.fromkeys([*policy.keep, *patterns])))

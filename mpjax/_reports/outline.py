@@ -83,6 +83,11 @@ class Node:
         """Its name scope."""
         return "/".join(filter(None, [self.plan.site.scope, *scopes(self.step)]))
 
+    def scans_over(self, path: str) -> bool:
+        """Whether a scan around the step takes a new slice of that argument in each round, as over stacked layers."""
+        scans = [node.plan.site for node in self.chain if node.plan.site.carried is not None]
+        return any(path in fact.paths for site in scans for fact in site.inputs[site.fixed + (site.carried or 0) :])
+
     def source(self, step: Any = None) -> Source | None:
         """The line that wrote the step, or a `step` that it stands for."""
         return source_of([step or self.step, *(node.step for node in self.chain[1:])])

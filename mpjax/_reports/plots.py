@@ -11,6 +11,7 @@ import numpy as np
 from mpjax._base.dtypes import F16, short_name
 from mpjax._reports.brevity import UNNAMED
 from mpjax._reports.document import printable
+from mpjax._reports.spectrum import Range
 from mpjax._training.info import Reason, StepInfo
 
 _LABELS = 45
@@ -87,7 +88,8 @@ def plot_magnitudes(audit: Any) -> Any:
             panel.hlines(rows, low, high, colour, linewidth=1.5 * weight, label=label)
             panel.plot(median, rows, ".", color=colour, markersize=5 * weight)
         panel.set_title(title)
-        _shade(panel, audit.policy.half)
+        drawn = [Range(*np.multiply(spread, scale)) for _, found, scale in series for spread in found if spread]
+        _shade(panel, audit.policy.half, drawn or [Range(1, 1, 1)])
     named = range(0, len(layers), math.ceil(len(layers) / _LABELS))
     axes[0].set_yticks(named, [_label(layers[i]) for i in named], fontsize=7, parse_math=False)
     axes[0].set_ylim(len(layers) - 0.4, -0.6)
@@ -104,11 +106,12 @@ def plot_magnitudes(audit: Any) -> Any:
     return figure
 
 
-def _shade(panel: Any, dtype: Any) -> None:
+def _shade(panel: Any, dtype: Any, spreads: Sequence[Range]) -> None:
     """Shades what the format cannot hold. float16's limits are always in view; wider ones only if values near them."""
     limits = jnp.finfo(dtype)
     least, normal, most = float(limits.smallest_subnormal), float(limits.tiny), float(limits.max)
-    left, right = panel.dataLim.intervalx if np.isfinite(panel.dataLim.intervalx).all() else (1.0, 1.0)
+    # A softmax's smallest entries would take up the whole axis, so it starts a little below the lowest median.
+    left, right = min(s.median for s in spreads) / 100, max(s.high for s in spreads)
     left, right = (min(left, least) / 30, max(right, most) * 30) if dtype == F16 else (left / 30, right * 30)
     name = short_name(dtype)
     panel.set_xscale("log")

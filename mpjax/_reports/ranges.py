@@ -11,8 +11,6 @@ from mpjax._reports.watch import Spectra
 # A value underflows if the lower end of the range costs it this relative error, thirty times float16's own.
 UNDERFLOW = 0.01
 _NEGLIGIBLE = 0.001
-# Other batches have larger gradients than this one.
-_HEADROOM = 4
 _POWERS = range(-60, 101)
 
 
@@ -39,7 +37,7 @@ def peak(entry: Entry, spectra: Spectra, backward: bool) -> float:
 
 
 def scale_limits(layers: Sequence[tuple[Entry, Spectra]]) -> tuple[float, float] | None:
-    """The least loss scale at which underflow is negligible, and the greatest that leaves room for overflow."""
+    """The least loss scale at which underflow is negligible, and the greatest at which nothing overflows."""
     largest = max((peak(*layer, True) for layer in layers), default=0.0)
     if not largest:
         return None
@@ -50,4 +48,4 @@ def scale_limits(layers: Sequence[tuple[Entry, Spectra]]) -> tuple[float, float]
             low = middle + 1
         else:
             high = middle
-    return 2.0**low, 2.0 ** min(math.floor(math.log2(F16_MAX / _HEADROOM / largest)), _POWERS[-1])
+    return 2.0**low, 2.0 ** min(math.floor(math.log2(F16_MAX / largest)), _POWERS[-1])

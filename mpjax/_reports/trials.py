@@ -13,6 +13,7 @@ from mpjax._base.dtypes import F16
 from mpjax._base.paths import is_floating, path_name
 from mpjax._base.policy import Policy
 from mpjax._reports.outline import Entry, Outline
+from mpjax._reports.spectrum import pieces
 from mpjax._reports.subject import Subject, is_loss
 from mpjax._reports.watch import NAN, Magnitudes, Origin, Origins, Spectra, level
 from mpjax._transform.subsets import of_some, pick
@@ -115,13 +116,14 @@ class Bench:
 
     Attributes:
         exact: What float32 gives.
+        products: The call's products, as written.
     """
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         magnitudes = Magnitudes()
         runner = Runner(subject, FLOAT32, magnitudes)
-        self.exact = runner(1.0)
+        self.exact, self.products = runner(1.0), runner.outline.products
         self._spectra = {key: magnitudes.at(entry.node) for key, entry in runner.outline.entries.items()}
         # A search tries several scales under one policy, and then moves on.
         self._runner: Callable[..., Runner] = functools.lru_cache(2)(functools.partial(Runner, subject))
@@ -161,16 +163,19 @@ class Bench:
 
 
 def _difference(path: str, true: Any, got: Any) -> Difference:
-    true, got = (np.asarray(x, np.float64).ravel() for x in (true, got))
-    if level(true) or level(got):
-        finite = np.isfinite(true)
-        if level(true) == NAN:
-            return Difference(path, math.nan, math.nan)
-        if level(got[finite]) or not np.array_equal(true[~finite], got[~finite]):
-            return Difference(path, float(np.linalg.norm(true[finite])), math.inf)
-        true, got = true[finite], got[finite]
-    norm, distance = float(np.linalg.norm(true)), float(np.linalg.norm(got - true))
-    return Difference(path, norm, distance / norm if norm else float(distance > 0))
+    if level(true) == NAN:
+        return Difference(path, math.nan, math.nan)
+    norm = distance = 0.0
+    for a, b in zip(pieces(true), pieces(got)):
+        finite, differs = np.isfinite(a), a != b  # an inf that both sides have, as in a mask, is no error
+        norm = math.hypot(norm, _norm(a[finite]))
+        distance = math.hypot(distance, _norm(a[differs].astype(np.float64) - b[differs].astype(np.float64)))
+    error = distance / norm if norm else float(distance > 0)
+    return Difference(path, norm, error if math.isfinite(distance) else math.inf)
+
+
+def _norm(x: np.ndarray) -> float:
+    return math.sqrt(np.square(x.astype(np.float64)).sum())
 
 
 def _overall(leaves: Sequence[Difference]) -> float:

@@ -101,11 +101,14 @@ class Magnitudes(Observer):
 
     def __init__(self) -> None:
         super().__init__()
-        self._found: dict[Any, Spectra] = defaultdict(lambda: Spectra(*([Spectrum() for _ in "abc"] for _ in "vc")))
+        self._found: dict[Any, Spectra] = {}
 
     def start(self, outline: Outline) -> None:
         """Watches the products of `outline`."""
         self.watch([entry.node for entry in outline.entries.values()])
+        for product, _, node in outline.entries.values():
+            apart = node.scans_over(product.layer)
+            self._found[node.plan, node.step] = Spectra(*([Spectrum(apart) for _ in range(3)] for _ in range(2)))
 
     def at(self, node: Node) -> Spectra:
         """What passed through a product."""

@@ -140,7 +140,27 @@ def test_a_faint_layer_that_no_scale_reaches_is_kept():
     policy, scale, *_ = report.suggestion
     assert policy.keep == ("faint",)
     got = mpjax.value_and_grad(loss, policy)(params, X, loss_scale=scale)[1]["faint"]
-    np.testing.assert_allclose(got, jax.grad(loss)(params, X)["faint"], rtol=1e-3, atol=1e-20)
+    true = jax.grad(loss)(params, X)["faint"]
+    assert np.linalg.norm(1e14 * (got - true)) < 1e-3 * np.linalg.norm(1e14 * true)
+
+
+def test_underflow_in_the_early_layers_of_a_stack_but_not_the_early_steps_of_a_recurrence():
+    def layer(h, w):
+        return 0.03 * (h @ w) + jax.lax.stop_gradient(h), None
+
+    def stacked(p, x):
+        return (jax.lax.scan(layer, x, p["w"])[0] ** 2).sum()
+
+    def recurrent(p, x):
+        return (jax.lax.scan(lambda h, _: layer(h, p["w"]), x, length=6)[0] ** 2).sum()
+
+    params = {"w": normal(1, 6, 16, 16) / 4}
+    report = mpjax.audit(stacked, "f16")(params, X)
+    assert report.gradient_error < 0.01 and [layer.layer for layer in report.underflows] == ["w"]
+    got = mpjax.value_and_grad(stacked, report.suggestion.policy)(params, X, loss_scale=report.suggestion.loss_scale)
+    true = jax.grad(stacked)(params, X)["w"][0]
+    assert jnp.linalg.norm(got[1]["w"][0] - true) < 0.02 * jnp.linalg.norm(true)
+    assert mpjax.audit(recurrent, "f16")(weights("w"), X).ok
 
 
 def test_underflowing_values_are_kept():
@@ -243,7 +263,7 @@ def test_nnx_state_is_left_alone_and_aux_is_compared():
         for layer, kind in (("hidden", "kernel"), ("head", "kernel"), ("norm", "scale"))
         for leaf in (kind, "bias")
     }
-    assert "but for noise" in str(report)  # the norm cancels the bias before it
+    assert "of a negligible norm" in str(report)  # the norm cancels the bias before it
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])

@@ -1,5 +1,6 @@
 import html.parser
 import io
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 import rich.console
 
 import mpjax
+from mpjax._reports.brevity import keep_patterns
 from mpjax._reports.spectrum import Spectrum
 from tests.reports.models import mlp_loss, normal, shaped, weights
 
@@ -124,3 +126,13 @@ def test_a_missing_matplotlib_names_the_extra(audited, monkeypatch):
 def test_importing_mpjax_leaves_matplotlib_alone():
     code = "import sys, mpjax; print('matplotlib' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_keep_patterns_match_their_layers_and_no_others(seed):
+    rng = np.random.default_rng(seed)
+    parts = ["h_", "1", "10", "01", "/", ".", "fc", "[", "->", "$"]
+    names = {"".join(rng.choice(parts, rng.integers(5))) for _ in range(300)}
+    layers = [name for name in sorted(names) if rng.random() < 0.5]
+    patterns = list(keep_patterns(layers, names))
+    assert {name for name in names if any(re.search(pattern, name) for pattern in patterns)} == set(layers)
