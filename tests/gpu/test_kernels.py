@@ -60,13 +60,13 @@ def test_attention_for_inference(name):
 @halves
 @pytest.mark.parametrize("name", programs.LOSSES)
 def test_chunked_loss(name, policy):
-    loss, args = programs.projected(programs.LOSSES[name]), programs.loss_inputs(4, 250, 64, 1003)
+    loss, args = programs.projected(programs.LOSSES[name]), programs.loss_inputs(4, 250, 64, 4003)
     fast = helpers.value_and_grad(loss, policy)
     (value, grads), (true_value, true_grads) = jax.jit(fast)(*args), in_float32(jax.value_and_grad(loss), *args)
     chex.assert_trees_all_close(value, true_value, rtol=1e-3)
     assert_close(grads, true_grads, TOLERANCE[policy])
     text = helpers.compiled_text(fast, *args)
-    assert not [shape for shape in ("[4,250,1003]", "[1000,1003]", "[1003,1000]") if shape in text]
+    assert not [shape for shape in ("[4,250,4003]", "[1000,4003]", "[4003,1000]") if shape in text]
 
 
 @pytest.mark.parametrize("magnitude", [1e-6, 1.0, 1e4])
