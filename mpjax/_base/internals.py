@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 from jax._src import dispatch, effects
+from jax._src.ad_util import stop_gradient_p
 from jax._src.core import NamedAxisEffect
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.nn import functions as nn_functions
+from jax._src.ops import special
 from jax._src.source_info_util import Scope, user_frame
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 
@@ -67,15 +69,31 @@ def can_checkpoint(eqn: Any) -> bool:
 
 def is_relu(eqn: Any) -> bool:
     """Whether an equation is `jax.nn.relu` itself, derivative included."""
-    if eqn.primitive.name != "custom_jvp_call":
-        return False
-    source = open_jaxpr(eqn.params["call_jaxpr"])[0].debug_info.func_src_info
-    return source.startswith(f"relu at {nn_functions.__file__}")
+    return _is_own_rule(eqn, f"relu at {nn_functions.__file__}")
+
+
+def is_softmax(eqn: Any) -> bool:
+    """Whether an equation is JAX's softmax or log-sum-exp, which from jax 0.12 have a derivative rule of their own."""
+    names = (f"{name} at {special.__file__}" for name in ("_softmax", "_logsumexp_impl"))
+    return len(eqn.invars) == 1 and _is_own_rule(eqn, *names)
+
+
+def _is_own_rule(eqn: Any, *sources: str) -> bool:
+    is_call = eqn.primitive.name == "custom_jvp_call"
+    return is_call and open_jaxpr(eqn.params["call_jaxpr"])[0].debug_info.func_src_info.startswith(sources)
 
 
 def knows_devices(context: Any) -> bool:
-    """Whether the lowering has its devices. It does not under `jax.export`, nor inside a `shard_map`."""
-    return getattr(context.module_context.axis_context, "device_assignment", None) is not None
+    """Whether the lowering has its devices. It does not under `jax.export` or on an abstract mesh."""
+    axes = context.module_context.axis_context
+    return getattr(axes, "device_assignment", None) is not None or isinstance(
+        getattr(axes, "mesh", None), jax.sharding.Mesh
+    )
+
+
+def stop_gradient_step(eqn: Any, operand: Any, result: Any) -> JaxprEqn:
+    """A `stop_gradient` equation in the context of `eqn`."""
+    return eqn.replace(primitive=stop_gradient_p, invars=[operand], outvars=[result], params={})
 
 
 def varying_axes(x: Any) -> frozenset[Any]:

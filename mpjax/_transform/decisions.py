@@ -93,13 +93,12 @@ def decide(eqn: Any, policy: Policy, facts: Facts, demand: Demand, scope: str, f
     paired = eqn.primitive.name == "dot_general" and bool(dot_dimensions(eqn)[1][0])
     half_gradients = (a and (paired or not b), b and (paired or not a))
 
-    if policy.fp8 and fp8.gains(eqn) and not demand & wide:
-        rounding = Rounding(policy.half, result, half_gradients, (fp8.FORWARD, fp8.FORWARD))
-        return Decision(eqn, Reason.FP8, rounding, scope, paths, kept_by)
     rounding = Rounding(policy.half, result, half_gradients)
     if Demand.STREAM in demand and result != written == F32 and eqn.primitive.name == "dot_general":
         rounding = dataclasses.replace(rounding, result=F32, accumulates=True)
-    return Decision(eqn, Reason.ROUNDED, rounding, scope, paths, kept_by)
+    if policy.fp8 and fp8.gains(eqn) and Demand.MAGNIFIED not in demand:
+        rounding = dataclasses.replace(rounding, fp8=(fp8.FORWARD, fp8.FORWARD))
+    return Decision(eqn, Reason.FP8 if rounding.fp8 else Reason.ROUNDED, rounding, scope, paths, kept_by)
 
 
 def _reason_to_keep(eqn: Any, demand: Demand, kept: bool) -> Reason | None:

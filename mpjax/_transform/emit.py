@@ -8,11 +8,11 @@ from typing import Any
 import jax
 
 from mpjax._base.internals import closed_like
-from mpjax._transform import custom_rules, nested
+from mpjax._transform import custom_rules, loops, nested
 from mpjax._transform.graph import Step, as_written, evaluate
 from mpjax._transform.plan import Plan
 from mpjax._transform.product import Stock, rounded_product, stock_of
-from mpjax._transform.storage import with_chosen_storage
+from mpjax._transform.storage.split import with_chosen_storage
 
 
 def emit(plan: Plan, *args: Any) -> list[Any]:
@@ -48,6 +48,8 @@ def run_step(plan: Plan, step: Step, args: Sequence[Any]) -> Sequence[Any]:
             axis_names=params["newly_manual_axes"],
             check_vma=params["check_vma"],
         )(*args)
+    if name == "scan" and (results := loops.hoisted_scan(step, children[0], emit, args)) is not None:
+        return results
     return as_written(step.replace(params=_with_bodies(step, children)), args)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
-from mpjax._base.internals import open_jaxpr, transforms
+from mpjax._base.internals import is_softmax, open_jaxpr, stop_gradient_step, transforms, user_line
 from mpjax._transform.graph import Atom, Graph
 from mpjax._transform.primitives import is_product
 
@@ -66,20 +66,26 @@ def flatten(closed: Any, *, hoist_constants: bool = True) -> Graph:
         size, products, _ = contents(body)
         return (hoist_constants or not body_consts) and (uses[body] == 1 or (not products and size <= _HELPER_STEPS))
 
-    def copy(body: Jaxpr, names: dict[Var, Atom], scope: Any) -> Sequence[Atom]:
+    def copy(body: Jaxpr, names: dict[Var, Atom], caller: Any) -> Sequence[Atom]:
         def renamed(atoms: Sequence[Atom]) -> list[Atom]:
             return [names[atom] if isinstance(atom, Var) else atom for atom in atoms]
 
         for eqn in body.eqns:
             source = eqn.source_info
-            if scope is not None:
-                source = source.replace(name_stack=scope + source.name_stack)
+            if caller is not None:  # JAX cuts a traceback at a call, so one in its own library has no user's line
+                traceback = source.traceback if user_line(eqn) else caller.traceback
+                source = source.replace(traceback=traceback, name_stack=caller.name_stack + source.name_stack)
             if inline(eqn):
                 inner, inner_consts = open_jaxpr(eqn.params["jaxpr"])
                 held = [Var(var.aval) for var in inner.constvars]
                 constants.update(zip(held, inner_consts, strict=True))
                 bound = dict(zip([*inner.constvars, *inner.invars], [*held, *renamed(eqn.invars)], strict=True))
-                results = copy(inner, bound, source.name_stack.extend(f"jit({eqn.params['name']})"))
+                results = copy(
+                    inner, bound, source.replace(name_stack=source.name_stack.extend(f"jit({eqn.params['name']})"))
+                )
+            elif is_softmax(eqn):
+                inner, _ = open_jaxpr(eqn.params["call_jaxpr"])
+                results = copy(_with_fixed_shift(inner), dict(zip(inner.invars, renamed(eqn.invars))), source)
             else:
                 results = [Var(var.aval) for var in eqn.outvars]
                 steps.append(eqn.replace(invars=renamed(eqn.invars), outvars=results, source_info=source))
@@ -88,6 +94,18 @@ def flatten(closed: Any, *, hoist_constants: bool = True) -> Graph:
 
     outputs = copy(jaxpr, {var: var for var in [*jaxpr.constvars, *jaxpr.invars]}, None)
     return Graph(jaxpr.invars, steps, outputs, constants).pruned()
+
+
+def _with_fixed_shift(softmax: Jaxpr) -> Jaxpr:
+    """A softmax whose maximum has no derivative. That cancels anyway, so the result needs no rule of its own."""
+    eqns = []
+    for eqn in softmax.eqns:
+        if eqn.primitive.name == "reduce_max":
+            largest = Var(eqn.outvars[0].aval)
+            eqns += [eqn.replace(outvars=[largest]), stop_gradient_step(eqn, largest, eqn.outvars[0])]
+        else:
+            eqns.append(eqn)
+    return softmax.replace(eqns=eqns)
 
 
 def _is_plain_call(eqn: Any) -> bool:

@@ -13,6 +13,9 @@ from mpjax._transform.primitives import count
 FORWARD = np.dtype(jnp.float8_e4m3fn)
 GRADIENT = np.dtype(jnp.float8_e5m2)
 
+# Multiplications for each element of the operands and the result. Below this, scaling costs more than it gains.
+MIN_RATIO = 650
+
 
 def is_available(cuda: bool) -> bool:
     """Cards from Ada on have FP8 tensor cores. Other platforms compute the same roundings slowly."""
@@ -26,7 +29,11 @@ def gains(eqn: Any) -> bool:
     contracted, (batch, _) = eqn.params["dimension_numbers"]
     depth = count(eqn.invars[0].aval.shape[axis] for axis in contracted[0])
     sides = [depth, *(count(atom.aval.shape) // max(depth, 1) for atom in eqn.invars)]
-    return not batch and all(side % 16 == 0 and side >= 512 for side in sides)
+    return (
+        not batch
+        and all(side and side % 16 == 0 for side in sides)
+        and sum(1 / side for side in sides) <= 1 / MIN_RATIO
+    )
 
 
 def magnitude(x: Any) -> jax.Array:
@@ -34,17 +41,20 @@ def magnitude(x: Any) -> jax.Array:
     return jnp.max(jnp.abs(jax.lax.stop_gradient(x))).astype(jnp.float32)
 
 
-def matmul(stock: Any, a: Any, b: Any, magnitudes: Sequence[Any], rounding: Any) -> jax.Array:
-    """Writes `dot(a8, b8) * scalar`, the form that XLA turns into one cuBLASLt call."""
-    operands, scale = [], jnp.float32(1)
+def rounded(a: Any, b: Any, magnitudes: Sequence[Any], rounding: Any) -> list[jax.Array]:
+    """Each operand as an 8-bit array times a scalar. XLA turns a dot of two such into one cuBLASLt call."""
+    operands, steps = [], []
     for x, dtype, largest, measured in zip((a, b), rounding.fp8, magnitudes, rounding.measured):
-        x = x.astype(rounding.half)
         limit = float(jnp.finfo(dtype).max)
-        step = jnp.maximum((largest if measured else magnitude(x)) / limit, 2.0**-60)
-        operands.append(jnp.clip(x.astype(jnp.float32) * (1 / step), -limit, limit).astype(dtype))
-        scale = scale * step
-    # The default precision selects fast accumulation, which is too coarse for gradients.
-    precision = (jax.lax.Precision.HIGHEST,) * 2 if rounding.backward else None
-    return (stock(*operands, precision=precision, preferred_element_type=np.dtype("float32")) * scale).astype(
-        rounding.result
-    )
+        steps.append(_power_of_two((largest if measured else magnitude(x)) / limit))
+        # Out of range, e4m3 is NaN. A value that was rebuilt for the backward pass may be a little over its maximum.
+        operands.append(jnp.clip(x.astype(jnp.float32) * (1 / steps[-1]), -limit, limit).astype(dtype))
+    # Without the barrier XLA merges dots that share an operand, and the merged one silently runs in half.
+    steps = jax.lax.optimization_barrier([step.astype(rounding.half) for step in steps])
+    return [x.astype(rounding.half) * step for x, step in zip(operands, steps)]
+
+
+def _power_of_two(x: jax.Array) -> jax.Array:
+    """The next power of two, by which scaling is exact. For infinity it is NaN, so that an overflow is not hidden."""
+    exponent = jax.lax.bitcast_convert_type(jnp.maximum(x, 2.0**-100), jnp.uint32) & 0x7F800000
+    return 2 * jax.lax.bitcast_convert_type(exponent, jnp.float32) + 0 * x

@@ -50,7 +50,7 @@ def value_and_grad(
     def differentiated(*args: Any, loss_scale: Any = None, **kwargs: Any) -> Any:
         if loss_scale is None and settled.half == jnp.float16:
             unscaled.refuse("value_and_grad: a gradient")
-        scale = None if loss_scale is None else _as_scale(loss_scale)
+        scale = None if loss_scale is None else as_scale(loss_scale)
         call, wanted, as_gradients = _differentiable_call(fun, args, kwargs, argnums)
 
         def pair(*arrays: Any) -> tuple[Any, Any]:
@@ -134,7 +134,7 @@ def _kind(value: Any) -> str:
     return f"an array {jax.typeof(value).str_short()}" if is_array(value) else f"a {type(value).__name__}"
 
 
-def _as_scale(loss_scale: Any) -> jax.Array:
+def as_scale(loss_scale: Any) -> jax.Array:
     value = getattr(loss_scale, "value", loss_scale)
     is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
     if (is_number and not 0 < value < np.inf) or not (is_number or (is_array(value) and value.shape == ())):

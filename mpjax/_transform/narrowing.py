@@ -19,7 +19,7 @@ from mpjax._transform.graph import Atom, Graph, Rewrite, Step, as_written
 from mpjax._transform.kernels.pooling import indexed_max_pool
 from mpjax._transform.primitives import size
 from mpjax._transform.product import F32
-from mpjax._transform.streams import norm_inputs, residual_sums
+from mpjax._transform.streams import is_deviation, norm_inputs, residual_sums
 
 Replacement = tuple[Callable[..., Any], Sequence[Atom]]
 
@@ -125,7 +125,10 @@ class _Narrower:
         is_stream = (
             step in self.sums and result in self.normalised and all(self.facts.of(x).activation for x in step.invars)
         )
-        if is_bias or is_stream:
+        scaled = self.graph.producer(first, "mul")
+        ends_norm = scaled and any(is_deviation(self.graph, x) for x in scaled.invars) and size(second) < size(result)
+        is_activated = ends_norm and any(reader.primitive.name in ("logistic", "mul") for reader in readers)
+        if is_bias or is_stream or is_activated:
             return lambda *args: halves.half_cotangent(self.half, as_written(step, args)[0]), step.invars
         return None
 

@@ -25,8 +25,10 @@ from mpjax._transform.primitives import PRODUCTS
 
 F32 = np.dtype(np.float32)
 
-# A float16 convolution whose result should be float32 is computed this many times too small, for range.
-_HEADROOM = 16.0
+
+def headroom(half: Any) -> float:
+    """How many times too small to compute a half result that stands in for a float32 one, for the sake of range."""
+    return 16.0 if half == jnp.float16 else 1.0
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -103,7 +105,11 @@ def _bind(stock: Stock, rounding: Rounding, *operands: Any) -> jax.Array:
 def _lower(context: Any, *args: Any, stock: Stock, rounding: Rounding, platform: str | None) -> Any:
     def compute(a: Any, b: Any, *rest: Any) -> jax.Array:
         if rounding.fp8 and fp8.is_available(platform == "cuda"):
-            return fp8.matmul(stock, a, b, rest, rounding)
+            a, b = fp8.rounded(a, b, rest, rounding)
+            if platform == "cuda":
+                # The default precision selects fast accumulation, which is too coarse for gradients.
+                precision = (jax.lax.Precision.HIGHEST,) * 2 if rounding.backward else None
+                return stock(a, b, precision=precision, preferred_element_type=rounding.result)
         a, rest = a.astype(rounding.half), () if rounding.fp8 else rest
         if platform == "cuda":
             return _on_cuda(stock, rounding, internals.is_partitioned(context), a, b, *rest)
@@ -129,10 +135,12 @@ def _on_cuda(stock: Stock, rounding: Rounding, partitioned: bool, a: Any, b: Any
     half, result = rounding.half, rounding.result
     if stock.primitive.name == "conv_general_dilated":
         # cuDNN has no float32 result for half operands: XLA would run the whole convolution in float32.
-        room = _HEADROOM if half == jnp.float16 and result != half and not rounding.backward else 1.0
+        room = headroom(half) if result != half and not rounding.backward else 1.0
         return stock(a / room, b.astype(half)).astype(result) * room
     # XLA would merge dots that share an operand, and then copy their results and cotangents apart and together.
-    a, b = jax.lax.optimization_barrier((a, b.astype(half)))
+    b = b.astype(half)
+    if stock.primitive.name == "dot_general" and not dict(stock.params)["dimension_numbers"][1][0]:
+        a, b = jax.lax.optimization_barrier((a, b))
     # Under tensor parallelism a float32 result would double the traffic between cards.
     emitted = half if rounding.accumulates and partitioned else result
     return stock(a, b, *rest, preferred_element_type=emitted).astype(result)

@@ -16,7 +16,7 @@ def per_shard(
     """`kernel`, partitioned like its first operand.
 
     Args:
-        kernel: Returns a list of arrays.
+        kernel: Returns a list of arrays. On a shard it is also given `places=`, its number along each split label.
         operands: A label for each axis of each operand, as in an einsum.
         results: The same for the results. One that lacks a split axis is summed over it, in float32.
         split: The labels along which the work may be divided. Other axes are gathered.
@@ -29,12 +29,15 @@ def per_shard(
             names = jax.tree.leaves([axes for label, axes in placed.items() if label not in labels])
             return jax.lax.psum(x.astype(jnp.float32), tuple(names)).astype(x.dtype) if names else x
 
+        def places() -> dict[str, Any]:
+            return {label: jax.lax.axis_index(axes) for label, axes in placed.items()}
+
         def shardings(arrays: Labels) -> list[Any]:
             return [jax.NamedSharding(mesh, jax.P(*map(placed.get, labels))) for labels in arrays]
 
         return (
             mesh,
-            lambda *args: list(map(total, kernel(*args), results)),
+            lambda *args: list(map(total, kernel(*args, places=places()), results)),
             shardings(results),
             tuple(shardings(operands)),
         )

@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from mpjax._transform.graph import Graph, variables
-from mpjax._transform.primitives import count, is_product, size
+from mpjax._transform.graph import Atom, Graph, variables
+from mpjax._transform.primitives import LAYOUT, count, is_product, size
 
 _MIN_ROW = 32
 
@@ -34,11 +34,24 @@ def norm_inputs(graph: Graph) -> dict[Var, tuple[int, ...]]:
         if not square or square.invars[0] is not square.invars[-1] or square.params.get("y", 2) != 2:
             continue
         x, axes = square.invars[0], tuple(step.params["axes"])
-        if x.aval.dtype == jnp.float32 and count(x.aval.shape[axis] for axis in axes) >= _MIN_ROW:
+        if (
+            x.aval.dtype == jnp.float32
+            and _reaches_root(graph, step, size(x))
+            and count(x.aval.shape[axis] for axis in axes) >= _MIN_ROW
+        ):
             found[x] = axes
             if (centring := graph.producer(x, "sub")) and size(centring.invars[1]) < size(x):
                 found[centring.invars[0]] = axes
     return found
+
+
+def _reaches_root(graph: Graph, step: Any, largest: int, steps: int = 12) -> bool:
+    """Whether a square root soon follows, which tells a norm from a mean squared error."""
+    readers = [r for r in graph.consumers(step.outvars[0]) if r.outvars and size(r.outvars[0]) < largest]
+    return any(
+        r.primitive.name in ("rsqrt", "sqrt", "pow") or (steps and _reaches_root(graph, r, largest, steps - 1))
+        for r in readers
+    )
 
 
 def stream_terms(graph: Graph) -> set[Var]:
@@ -51,3 +64,11 @@ def stream_terms(graph: Graph) -> set[Var]:
             if graph.only_consumer(var):
                 terms.add(var)
     return terms
+
+
+def is_deviation(graph: Graph, atom: Atom, steps: int = 4) -> bool:
+    """Whether `atom` is a norm's deviation or its inverse, perhaps times a weight."""
+    if graph.producer(atom, "rsqrt", "sqrt"):
+        return True
+    step = graph.producer(atom, "mul", "div", *LAYOUT)
+    return bool(steps and step and any(is_deviation(graph, operand, steps - 1) for operand in step.invars))

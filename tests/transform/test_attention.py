@@ -8,8 +8,18 @@ from flax import nnx
 from jax import lax
 
 import mpjax
-from mpjax._transform.kernels import flash
-from tests.transform.helpers import HALVES, TOLERANCE, assert_matches_float32, error, fusions, misses, normal, tuned
+from mpjax._transform.kernels.attention import flash
+from tests.transform.helpers import (
+    HALVES,
+    TOLERANCE,
+    assert_matches_float32,
+    error,
+    fusions,
+    misses,
+    normal,
+    products,
+    tuned,
+)
 
 B, T, N, H = 2, 12, 4, 16
 INPUTS = {name: normal(i, B, T, N, H) for i, name in enumerate("qkv")} | {
@@ -77,6 +87,10 @@ FUSED = {
     "two-sided window": (by_hand(lambda s, p, m: jnp.where(abs(DISTANCE) < 3, s, -1e9)), "mask"),
     "alibi": (by_hand(lambda s, p, m: jnp.where(CAUSAL, s + 300.0 + np.arange(T) * 0.7, -1e9)), "causal with bias"),
     "learned bias": (by_hand(lambda s, p, m: jnp.where(CAUSAL, s + p["bias"], -1e9)), "bias"),
+    "relative table": (
+        by_hand(lambda s, p, m: jnp.where(CAUSAL, s + p["bias"][:, 0].T[abs(DISTANCE)].transpose(2, 0, 1), -1e9)),
+        "causal with bias",
+    ),
     "learned scale": (by_hand(lambda s, p, m: s * p["gain"]), "no mask"),
     "padding": (by_hand(lambda s, p, m: jnp.where(m & m.swapaxes(2, 3), s, -1e9)), "mask"),
     "causal and padding": (by_hand(lambda s, p, m: jnp.where(m, jnp.where(CAUSAL, s, -1e9), -1e9)), "causal with mask"),
@@ -239,3 +253,49 @@ def test_kernels_run_on_each_shard(spec):
     sharded = jax.jit(flash.on_each_shard(flash.plain_backward, config, args))
     found = sharded(jax.device_put(q, jax.NamedSharding(mesh, spec)), *args[1:])
     assert error(found, flash.plain_backward(config, *args)) < TOLERANCE["f16"]
+
+
+LONG = {name: normal(i, 1, 576, 2, H) for i, name in enumerate("qkv")}
+
+
+def long_attention(edit=lambda s: s, visible=lambda behind: behind >= 0, after=lambda w: w):
+    def fun(p, valid):
+        scores = edit(jnp.einsum("bqhd,bkhd->bhqk", p["q"], jnp.repeat(p["k"][:, :, :1], 2, 2) + 3) / 4)
+        weights = jax.nn.softmax(jnp.where(visible(jnp.arange(576)[:, None] - jnp.arange(576)), scores, -1e9))
+        return jnp.einsum("bhqk,bkhd->bqhd", after(weights), jnp.repeat(p["v"][:, :, :1], 2, 2))
+
+    return fun
+
+
+def drop(w):
+    return nn.Dropout(0.2, deterministic=False).apply({}, w, rngs={"dropout": jax.random.key(0)})
+
+
+BLOCKED = {
+    "soft cap": (long_attention(lambda s: 5 * jnp.tanh(s / 5)), 3),
+    "window": (long_attention(jnp.tanh, lambda behind: (behind >= 0) & (behind < 100)), 3),
+    "dropout": (long_attention(after=drop), 3),
+    "a hidden row": (long_attention(visible=lambda behind: behind > 0, after=drop), 1),
+    "linen": (library(nn.dot_product_attention, dropout_rate=0.3, dropout_rng=jax.random.key(0)), 1),
+}
+
+
+@pytest.mark.parametrize("policy", HALVES)
+@pytest.mark.parametrize("name", BLOCKED)
+def test_long_near_misses_run_in_blocks(name, policy):
+    fun, blocks = BLOCKED[name]
+    assert fusions(fun, LONG, VALID)[0].startswith("in XLA")
+    assert len(products(tuned(as_loss(fun), policy), LONG, VALID)) == 6 * blocks
+    assert (
+        error(mpjax.autocast(fun, mpjax.Policy(policy, fuse=True))(LONG, VALID), fun(LONG, VALID)) < TOLERANCE[policy]
+    )
+    assert_matches_float32(as_loss(fun), LONG, VALID, policy=policy)
+
+
+@pytest.mark.parametrize("policy", HALVES)
+def test_an_example_that_is_all_padding(policy):
+    fun = by_hand(lambda s, p, m: s + (1.0 - m) * jnp.finfo(jnp.float32).min)
+    valid = VALID.at[0].set(False)
+    grads, expected = tuned(as_loss(fun), policy)(INPUTS, valid)[1], jax.grad(as_loss(fun))(INPUTS, valid)
+    for key in "qkv":
+        assert error(grads[key][0], expected[key][0]) < TOLERANCE[policy]

@@ -10,8 +10,9 @@ from jax.extend.core import InconclusiveDimensionOperation
 from mpjax._transform.decisions import Decision
 from mpjax._transform.facts import Facts
 from mpjax._transform.graph import Graph, Rewrite, Step
-from mpjax._transform.kernels import attention_pattern, loss_pattern
+from mpjax._transform.kernels.attention import pattern as attention_pattern
 from mpjax._transform.kernels.axes import Mismatch
+from mpjax._transform.kernels.loss import pattern as loss_pattern
 
 # Each has `candidates(graph, decisions)`, giving (step, products) pairs, and `match(graph, facts, decisions, step)`,
 # giving a rewrite, the products that it replaces and a description.

@@ -99,6 +99,21 @@ class Builder:
             self._pulled[id(atom), view] = op
         return self._pulled[id(atom), view]
 
+    def operands_of(self, op: int, name: str) -> tuple[int, ...]:
+        """The operands of `op`, if it is the elementwise primitive `name`."""
+        function, params, operands = self.ops[op]
+        return operands if function is _elementwise and params[0].name == name else ()
+
+    def depends_on(self, op: int, other: int) -> bool:
+        """Whether `op` is computed from `other`."""
+        return other in Formula(tuple(self.ops), (), ()).needs([op])
+
+    def counts(self, op: int, axis: axes.Axis) -> bool:
+        """Whether `op` is the integers from zero along `axis`."""
+        return any(
+            i == op and axes.same(view, (axis,)) and atom.aval.dtype == jnp.int32 for i, atom, view in self._counters
+        )
+
     def varies_along(self, factors: axes.Axis, op: int | None = None) -> bool:
         """Whether any input, or any input of `op`, varies along one of `factors`."""
         needed = range(len(self.ops)) if op is None else Formula(tuple(self.ops), (), ()).needs([op])
@@ -127,3 +142,12 @@ def vary_alike(*arrays: Any) -> list[Any]:
 
 def _elementwise(primitive: Any, params: Any, *operands: Any) -> jax.Array:
     return primitive.bind(*jnp.broadcast_arrays(*operands), **dict(params))
+
+
+@jax.custom_jvp
+def with_slope(x: jax.Array, value: jax.Array, slope: Any) -> jax.Array:
+    """`value`, differentiated as `slope * x`."""
+    return value
+
+
+with_slope.defjvps(lambda tangent, _, x, value, slope: tangent * slope, None, None)

@@ -14,18 +14,23 @@ from mpjax._transform.kernels.formula import Formula
 # An offset this large hides a key. In a row that holds nothing else, float32 rounds the scores away beside it.
 SWAMPS = 1e7
 
+_ARITHMETIC = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide}
+
 
 class Term(NamedTuple):
-    """One change to the scores.
+    """One change to the scores or the weights.
 
     Attributes:
         kind: "scale" by `number`; "mul", "div", "add" or "sub" with `op`; "keep" or "drop" where `op` holds,
-            the other scores becoming `number`.
+            the other scores becoming `number`; or "apply" `function`, a primitive with its parameters.
+        learned: Whether it adds entries of a table, as relative positions do. Those are taken never to swamp a row.
     """
 
     kind: str
     op: int = -1
     number: float = 0.0
+    function: Any = None
+    learned: bool = False
 
 
 class Mask(NamedTuple):
@@ -62,6 +67,12 @@ class Mask(NamedTuple):
 
 def classify(formula: Formula, terms: Sequence[Term], known: Sequence[Any], sizes: tuple[int, int]) -> Mask:
     """Looks at the terms that depend on no input, whose recipes are in `known`, for structure."""
+    keyed = {op for op, _, layout in (*formula.inputs, *formula.counters) if layout.shape[-1] > 1}
+    for term in terms:
+        if term.kind == "apply":
+            raise Mismatch(f"its scores pass through {term.function[0].name}")
+        if term.kind in ("mul", "div") and not keyed.isdisjoint(formula.needs([term.op])):
+            raise Mismatch("its scores are multiplied by something that differs from key to key")
     scale = math.prod(term.number for term in terms if term.kind == "scale")
     first = next((i for i, term in enumerate(terms) if term.kind not in ("scale", "mul", "div")), len(terms))
     factors, terms = tuple(term for term in terms[:first] if term.kind != "scale"), tuple(terms[first:])
@@ -77,20 +88,33 @@ def classify(formula: Formula, terms: Sequence[Term], known: Sequence[Any], size
 
     unknown = {op for (op, _, _), constant in zip(formula.inputs, known) if constant is None}
     static = tuple(term for term in terms if term.kind == "scale" or unknown.isdisjoint(formula.needs([term.op])))
+    varies = any(term not in static and not term.learned for term in terms)
     # With terms that vary, the band holds only if a swamped row weighs all keys equally, which is easily put right.
-    if all(term.kind == "scale" for term in static) or (static != terms and (mask.additive or len(fills) > 1)):
-        return mask
+    if all(term.kind == "scale" for term in static) or (varies and (mask.additive or len(fills) > 1)):
+        return mask._replace(flat_rows=varies)
     given = tuple(constant is not None for constant in known)
     flat, level, everything, causal, reach, banded = constants.ask(
         _survey, [constant for constant in known if constant], formula, static, given, sizes
     )
     causal = bool(causal) and sizes[0] == sizes[1]
-    if static != terms:
+    if varies:
         return mask._replace(causal=causal)
-    if level and not flat and (everything or (causal and banded)):
+    if static == terms and level and not flat and (everything or (causal and banded)):
         window = int(reach) if causal and reach < sizes[1] else None
         return mask._replace(terms=(), causal=causal, window=window, flat_rows=False)
     return mask._replace(causal=causal and not flat, flat_rows=bool(flat))
+
+
+def band(
+    formula: Formula, terms: Sequence[Term], known: Sequence[Any], sizes: tuple[int, int]
+) -> tuple[bool, int | None]:
+    """Whether, whatever the inputs, the terms hide all keys after the query; and all but how many before it."""
+    last = max((i + 1 for i, term in enumerate(terms) if term.kind in ("apply", "mul", "div")), default=0)
+    try:
+        mask = classify(formula, terms[last:], known, sizes)
+    except Mismatch:
+        return False, None
+    return mask.causal and not mask.flat_rows, mask.window
 
 
 def _survey(formula: Formula, terms: Sequence[Term], given: Sequence[bool], sizes: tuple[int, int], *args: Any) -> Any:
@@ -111,17 +135,21 @@ def _survey(formula: Formula, terms: Sequence[Term], given: Sequence[bool], size
     )
 
 
-def replay(formula: Formula, terms: Sequence[Term], inputs: Mapping[int, Any]) -> tuple[jax.Array, jax.Array]:
-    """What the terms make of scores of zero, and where the scores count at all."""
-    ops = [term.op for term in terms if term.kind != "scale"]
+def replay(
+    formula: Formula, terms: Sequence[Term], inputs: Mapping[int, Any], scores: Any = 0.0
+) -> tuple[jax.Array, jax.Array]:
+    """What the terms make of `scores`, and where those count at all."""
+    ops = [term.op for term in terms if term.op >= 0]
     values = dict(zip(ops, formula.run(inputs, ops)))
-    offsets, gate = jnp.float32(0), jnp.bool_(True)
-    for kind, op, number in terms:
+    scores, gate = jnp.asarray(scores, jnp.float32), jnp.bool_(True)
+    for kind, op, number, function in terms:
         if kind == "scale":
-            offsets = offsets * number
-        elif kind in ("add", "sub"):
-            offsets = offsets + values[op] if kind == "add" else offsets - values[op]
+            scores = scores * number
+        elif kind == "apply":
+            scores = function[0].bind(scores, **dict(function[1]))
+        elif kind in _ARITHMETIC:
+            scores = _ARITHMETIC[kind](scores, values[op])
         else:
             kept = values[op] if kind == "keep" else ~values[op]
-            offsets, gate = jnp.where(kept, offsets, number), gate & kept
-    return offsets, gate
+            scores, gate = jnp.where(kept, scores, number), gate & kept
+    return scores, gate

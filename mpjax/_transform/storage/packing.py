@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from mpjax._base.internals import is_relu
-from mpjax._transform.graph import Atom, Graph, Step, as_written, evaluate
+from mpjax._transform.graph import Graph, Step, as_written, evaluate
 from mpjax._transform.primitives import ANNOTATIONS, LAYOUT, MOVES, is_product
+from mpjax._transform.streams import is_deviation
 
 # A small error in an operand of these stays small. In a comparison, a divisor or an angle it may not.
 _FORGIVING = {"add", "add_any", "convert_element_type", "mul", "neg", "square", "sub"} | ANNOTATIONS | LAYOUT | MOVES
@@ -44,18 +45,10 @@ def tolerates_packing(var: Var, forward: Graph, backward: Graph) -> bool:
             forgiving = name in _FORGIVING or divided or squared or is_product(step)
             if not (forgiving or (normalised and (name in _ACTIVATIONS or is_relu(step)))):
                 return False
-            scales = name in ("mul", "div") and any(_is_scale(forward, atom) for atom in step.invars)
+            scales = name in ("mul", "div") and any(is_deviation(forward, atom) for atom in step.invars)
             rebuilt = [(result, normalised or scales) for result in step.outvars if forward.producer(result)]
             affected.extend(item for item in rebuilt if item not in affected)
     return True
-
-
-def _is_scale(graph: Graph, atom: Atom, steps: int = 4) -> bool:
-    """Whether `atom` is a norm's deviation or its inverse, perhaps times a weight."""
-    if graph.producer(atom, "rsqrt", "sqrt"):
-        return True
-    step = graph.producer(atom, "mul", "div", *LAYOUT)
-    return bool(steps and step and any(_is_scale(graph, operand, steps - 1) for operand in step.invars))
 
 
 class Packed(NamedTuple):
@@ -89,12 +82,21 @@ def run_and_save(
 
 
 def _pack(x: Any, axes: tuple[int, ...]) -> Packed:
-    # XLA computes these in the same pass as the norm's own statistics.
-    centre, fixed = jnp.mean(x, axes, keepdims=True), jax.lax.stop_gradient(x)
-    spread = jnp.maximum(jnp.max(fixed, axes, keepdims=True) - jnp.min(fixed, axes, keepdims=True), 2.0**-100)
-    return Packed(((x - centre) * (1 / spread)).astype(jnp.float16), centre, spread)
+    with _on_mesh_of(x):  # XLA computes these statistics in the same pass as the norm's own
+        centre, fixed = jnp.mean(x, axes, keepdims=True), jax.lax.stop_gradient(x)
+        spread = jnp.maximum(jnp.max(fixed, axes, keepdims=True) - jnp.min(fixed, axes, keepdims=True), 2.0**-100)
+        return Packed(((x - centre) * (1 / spread)).astype(jnp.float16), centre, spread)
+
+
+def _on_mesh_of(x: Any) -> Any:
+    """The context in which `x` was computed, which under `auto_axes` is not the caller's."""
+    mesh = jax.typeof(x).sharding.mesh
+    return jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh() if mesh.empty else mesh)
 
 
 def restore(x: Any) -> Any:
     """A saved value, unpacked if it was packed."""
-    return x.values.astype(jnp.float32) * x.spread + x.centre if isinstance(x, Packed) else x
+    if not isinstance(x, Packed):
+        return x
+    with _on_mesh_of(x.values):
+        return x.values.astype(jnp.float32) * x.spread + x.centre

@@ -12,11 +12,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Var
 
 from mpjax._base.internals import can_checkpoint
-from mpjax._transform import packing
-from mpjax._transform.cut import choose_saved
+from mpjax._transform.decisions import frozen_by_scope
 from mpjax._transform.flatten import flatten
 from mpjax._transform.graph import Graph, evaluate, variables
 from mpjax._transform.plan import Site
+from mpjax._transform.storage import packing
+from mpjax._transform.storage.cut import choose_saved
 from mpjax._transform.streams import norm_inputs
 from mpjax._transform.subsets import of_some, pick, put
 
@@ -66,7 +67,11 @@ def _run_apart(
     carried = range(site.fixed, site.fixed + (site.carried or 0))
     held = {var for i, var in enumerate(inputs) if i < site.fixed or not (i in carried or site.inputs[i].activation)}
     nonzero = [i for i, atom in enumerate(result_tangents) if isinstance(atom, Var) and atom in is_linear]
-    packable = {var: axes for var, axes in norm_inputs(forward).items() if var not in held}
+    packable = {
+        var: axes
+        for var, axes in norm_inputs(forward).items()
+        if var not in held and not any(map(frozen_by_scope, forward.consumers(var)))
+    }
     while True:
         saved, rebuilt = choose_saved(forward, list(read), held, set(inputs[: site.fixed]), packable.keys())
         steps = [*rebuilt, *linear_steps]

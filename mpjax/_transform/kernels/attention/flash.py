@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from mpjax._base import internals
-from mpjax._transform.kernels import cudnn
+from mpjax._transform.kernels.attention import cudnn
 from mpjax._transform.product import rounded_einsum
 from mpjax._transform.sharded import per_shard
 
@@ -37,13 +37,22 @@ def backward(config: Config, *args: Any) -> Sequence[jax.Array]:
     return _backward_p.bind(*(x for x in args if x is not None), config=config)
 
 
+def floor(half: Any) -> float:
+    """The bias that hides a key. cuDNN needs a finite one."""
+    return -6e4 if half == jnp.float16 else -(2.0**40)
+
+
+def _band(config: Config, queries: jax.Array, keys: int) -> jax.Array:
+    behind = queries[:, None] - jnp.arange(keys)
+    return (behind >= 0) & (behind < (config.window or keys))
+
+
 def _scores(config: Config, q: Any, k: Any, bias: Sequence[Any]) -> jax.Array:
     scores = rounded_einsum("...tkgh,...skh->...kgts", q, k, q.dtype, jnp.float32) * config.scale
     if bias:
         scores += bias[0].astype(q.dtype)
     if config.causal:
-        behind = jnp.arange(q.shape[-4])[:, None] - jnp.arange(k.shape[-3])
-        scores = jnp.where((behind >= 0) & (behind < (config.window or k.shape[-3])), scores, -jnp.inf)
+        scores = jnp.where(_band(config, jnp.arange(q.shape[-4]), k.shape[-3]), scores, -jnp.inf)
     return scores
 
 
@@ -75,7 +84,7 @@ def plain_backward(
 
 
 def on_each_shard(kernel: Callable[..., Any], config: Config, avals: Sequence[Any]) -> Callable[..., Any]:
-    """A forward or backward kernel that XLA may split by batch and by head."""
+    """A forward or backward kernel that XLA may split by batch, by head and by query."""
     batch = [f"b{i}" for i in range(avals[0].ndim - 4)]
     q, k = [*batch, "t", "k", "g", "h"], [*batch, "s", "k", "h"]
     is_forward, has_bias = len(avals) < 6, len(avals) in (4, 7)
@@ -83,7 +92,17 @@ def on_each_shard(kernel: Callable[..., Any], config: Config, avals: Sequence[An
     bias = [[f"one_{name}" if dim == 1 else name for name, dim in scores]] * has_bias
     operands = [q, k, k, *bias] if is_forward else [q, k, k, q, q[:-1], q, *bias]
     results = [q, q[:-1]] if is_forward else [q, k, k, *bias * config.bias_gradient]
-    return per_shard(functools.partial(kernel, config), operands, results, split=[*batch, "k", "g"])
+
+    def on_shard(*args: Any, places: Any = ()) -> Any:
+        if "t" not in places or not config.causal:
+            return kernel(config, *args)
+        # The kernel's own causal mask starts at the first query, so that of a later shard is written out.
+        (*args, given), length = args if has_bias else (*args, 0), args[0].shape[-4]
+        visible = _band(config, jnp.arange(length) + places["t"] * length, args[1].shape[-3])
+        hiding = jnp.where(jnp.expand_dims(visible, range(args[0].ndim - 2)), given, floor(args[0].dtype))
+        return kernel(config._replace(causal=False, window=None), *args, hiding.astype(jnp.float32))
+
+    return per_shard(on_shard, operands, results, split=[*batch, "t", "k", "g"])
 
 
 def _forward_types(q: Any, *_: Any, config: Config) -> list[Any]:
@@ -111,13 +130,16 @@ def _define(name: str, types: Callable[..., Any], plain: Callable[..., Any], fus
         results = primitive.bind(*(batching.bdim_at_front(x, dim, count) for x, dim in zip(args, dims)), config=config)
         return results, [0] * len(results)
 
+    def best(config: Config, *args: Any) -> Any:  # a shard's shapes may not suit cuDNN
+        return (fused if cudnn.can_run(config, args) else plain)(config, *args)
+
     def lower(context: Any, *args: Any, config: Config, cuda: bool) -> Any:
         run = functools.partial(plain, config)
         if cuda and cudnn.can_run(config, context.avals_in):
             if not internals.is_partitioned(context):
                 run = functools.partial(fused, config)
             elif internals.knows_devices(context):
-                run = on_each_shard(fused, config, context.avals_in)
+                run = on_each_shard(best, config, context.avals_in)
         return mlir.lower_fun(run)(context, *args)
 
     compiled = jax.jit(primitive.bind, static_argnames="config")

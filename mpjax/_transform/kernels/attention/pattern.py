@@ -10,11 +10,12 @@ from mpjax._transform.constants import value_of
 from mpjax._transform.decisions import Decision
 from mpjax._transform.facts import Facts
 from mpjax._transform.graph import Atom, Graph, Rewrite, Step
-from mpjax._transform.kernels import attention, axes, masks
+from mpjax._transform.kernels import axes
+from mpjax._transform.kernels.attention import blocked, fused, masks
+from mpjax._transform.kernels.attention.masks import Term
 from mpjax._transform.kernels.axes import Axis, Layout, Mismatch, View, extent, leaves
-from mpjax._transform.kernels.formula import Builder
-from mpjax._transform.kernels.masks import Term
-from mpjax._transform.primitives import FUSIBLE, size
+from mpjax._transform.kernels.formula import Builder, Formula, portable
+from mpjax._transform.primitives import ELEMENTWISE, FUSIBLE, size
 from mpjax._transform.product import F32
 
 
@@ -50,6 +51,7 @@ def match(
     weights = _Operand(division.outvars[0], axes.fresh(division.outvars[0].aval.shape))
     scores, keys_axis = _softmax_input(graph, facts, division, weights.view)
     first, scores_view, chain = _scores(graph, facts, scores)
+    weights, after = _weights(graph, weights)
     second, value, result_view, width = _weighted_sum(graph, weights, keys_axis)
     query, key, shared, query_axes = _dot_operands(first, scores_view, keys_axis, width)
     for dot in (first, second):
@@ -62,17 +64,13 @@ def match(
     key, also_before = _unscaled(graph, facts, _Operand(*axes.source(graph, *key, broadcasts=True)))
     value = _Operand(*axes.source(graph, *value, broadcasts=True))
     builder = Builder(graph)
-    terms = [Term("scale", number=before * also_before), *_terms(graph, facts, builder, chain, keys_axis)]
+    on_scores = (Term("scale", number=before * also_before), *_terms(graph, facts, builder, chain))
+    on_weights = tuple(_terms(graph, facts, builder, after))
+    if any(term.kind in ("keep", "drop") and term.number for term in on_weights):
+        raise Mismatch("some of its weights are replaced by a constant")
 
     batch, length, heads, group = _roles(shared, query_axes, query, {*leaves(*key.view, *value.view)}, keys_axis)
-    if extent(width) % 8 or extent(width) > 256:
-        raise Mismatch(f"cuDNN takes head sizes that are multiples of 8 up to 256, not {extent(width)}")
-    if extent(length) == 1 or extent(keys_axis) == 1:
-        raise Mismatch("there is only one query or one key")
-
     formula, extra = builder.finish((*batch, heads, group, length, keys_axis))
-    sizes = extent(length), extent(keys_axis)
-    mask = masks.classify(formula, terms, [facts.of(atom).constant for atom in extra], sizes)
     query_view, key_view = (*batch, length, heads, group, width), (*batch, keys_axis, heads, width)
     layouts = (
         Layout.between(query.view, query_view, full=True),
@@ -80,10 +78,37 @@ def match(
         Layout.between(value.view, key_view, full=True),
         Layout.between(query_view, result_view, full=True),
     )
-    apply = functools.partial(attention.attend, layouts, mask, decisions[first].rounding.half)  # type: ignore[union-attr]
+    known = [facts.of(atom).constant for atom in extra]
+    sizes = extent(length), extent(keys_axis), extent(width)
+    kernel, spec, detail = _choose_kernel(formula, on_scores, on_weights, known, sizes)
+    apply = functools.partial(kernel, layouts, spec, decisions[first].rounding.half)  # type: ignore[union-attr]
     rewrite = Rewrite(apply, [query.atom, key.atom, value.atom, *extra], second.outvars, second.source_info, second.ctx)
-    grouped = f", {extent(group)} queries a key" if extent(group) > 1 else ""
-    return rewrite, (first, second), f"{mask}{grouped}"
+    return rewrite, (first, second), detail + (f", {extent(group)} queries a key" if extent(group) > 1 else "")
+
+
+def _choose_kernel(
+    formula: Formula,
+    on_scores: tuple[Term, ...],
+    on_weights: tuple[Term, ...],
+    known: Sequence[Any],
+    sizes: Sequence[int],
+) -> tuple[Any, Any, str]:
+    """cuDNN if it computes this function, else blocks if it is long enough; with the settings and a description."""
+    queries, keys, width = sizes
+    try:
+        if on_weights:
+            raise Mismatch("its weights are changed after the softmax, as by dropout")
+        if width % 8 or width > 256:
+            raise Mismatch(f"cuDNN takes head sizes that are multiples of 8 up to 256, not {width}")
+        if min(queries, keys) == 1:
+            raise Mismatch("there is only one query or one key")
+        mask = masks.classify(formula, on_scores, known, (queries, keys))
+        return fused.attend, mask, str(mask)
+    except Mismatch as why:
+        if min(queries, keys) < blocked.MIN_LENGTH:
+            raise
+        blocks = blocked.choose_blocks(queries, keys, *masks.band(formula, on_scores, known, (queries, keys)))
+        return blocked.attend, blocked.Spec(formula, on_scores, on_weights, blocks), f"in XLA, as {why}"
 
 
 def _softmax_input(graph: Graph, facts: Facts, division: Step, view: View) -> tuple[_Operand, Axis]:
@@ -136,6 +161,8 @@ def _scores(graph: Graph, facts: Facts, scores: _Operand) -> tuple[Step, View, l
     if step.primitive.name == "dot_general":
         return step, view, []
     positions = {"add": (0, 1), "mul": (0, 1), "sub": (0,), "div": (0,), "select_n": (1, 2)}.get(step.primitive.name)
+    if step.primitive.name in ELEMENTWISE and len(step.invars) == 1:
+        positions = (0,)
     if positions is None or len(step.invars) > 3:
         raise Mismatch(f"its scores pass through {step.primitive.name}")
     why = Mismatch("its scores are not a dot")
@@ -149,10 +176,13 @@ def _scores(graph: Graph, facts: Facts, scores: _Operand) -> tuple[Step, View, l
     raise why
 
 
-def _terms(graph: Graph, facts: Facts, builder: Builder, chain: Sequence[Any], keys_axis: Axis) -> Iterator[Term]:
-    """What happens to the scores between the dot and the softmax."""
+def _terms(graph: Graph, facts: Facts, builder: Builder, chain: Sequence[Any]) -> Iterator[Term]:
+    """What a chain of steps does to the scores or the weights."""
     for step, position, view in chain:
         name = step.primitive.name
+        if len(step.invars) == 1:
+            yield Term("apply", function=(step.primitive, portable(step.params)))
+            continue
         other = step.invars[3 - position if name == "select_n" else 1 - position]
         number = _number(graph, facts, other)
         if name == "select_n":
@@ -164,10 +194,14 @@ def _terms(graph: Graph, facts: Facts, builder: Builder, chain: Sequence[Any], k
         elif name in ("mul", "div") and number is not None and 0 < number < np.inf:
             yield Term("scale", number=number if name == "mul" else 1 / number)
         else:
-            op = builder.pull(other, axes.of_operand(view, other))
-            if name in ("mul", "div") and builder.varies_along(keys_axis, op):
-                raise Mismatch("its scores are multiplied by something that differs from key to key")
-            yield Term(name, op)
+            operand = axes.source(graph, other, axes.of_operand(view, other), broadcasts=True)
+            yield Term(name, builder.pull(*operand), learned=name == "add" and _is_table_lookup(graph, operand[0]))
+
+
+def _is_table_lookup(graph: Graph, atom: Atom) -> bool:
+    """Whether `atom` repeats the entries of a smaller table."""
+    gather = graph.producer(atom, "gather")
+    return gather is not None and size(gather.invars[0]) < size(atom) and set(gather.params["slice_sizes"][:-1]) <= {1}
 
 
 def _conjuncts(graph: Graph, facts: Facts, mask: _Operand) -> list[_Operand]:
@@ -210,15 +244,28 @@ def _unscaled(graph: Graph, facts: Facts, operand: _Operand) -> tuple[_Operand, 
     return operand, 1.0
 
 
+def _weights(graph: Graph, weights: _Operand) -> tuple[_Operand, list[tuple[Step, int, View]]]:
+    """The weights that the second dot reads, and the steps since the softmax with their position in each."""
+    (atom, view), chain = weights, []
+    while (step := graph.only_consumer(atom)) and step.primitive.name != "dot_general":  # type: ignore[arg-type]
+        positions = [i for i, operand in enumerate(step.invars) if operand is atom]
+        linear = {"mul": ([0], [1]), "div": ([0],), "select_n": ([1], [2])}.get(step.primitive.name, ())
+        if axes.only_moves_axes(step):
+            view = axes.after(step, view)
+        elif positions in linear and size(step.outvars[0]) == size(atom) and len(step.invars) <= 3:
+            chain.append((step, positions[0], view))
+        else:
+            raise Mismatch(f"its weights pass through {step.primitive.name}")
+        atom = step.outvars[0]
+    if step is None:
+        raise Mismatch("its weights are used elsewhere too")
+    return _Operand(atom, view), chain
+
+
 def _weighted_sum(graph: Graph, weights: _Operand, keys_axis: Axis) -> tuple[Step, _Operand, View, Axis]:
     """The second dot, its values, the view of its result, and the axis of one head."""
     atom, view = weights
-    while (step := graph.only_consumer(atom)) and axes.only_moves_axes(step):  # type: ignore[arg-type]
-        atom, view = step.outvars[0], axes.after(step, view)
-    if step is None:
-        raise Mismatch("its weights are used elsewhere too")
-    if step.primitive.name != "dot_general":
-        raise Mismatch(f"its weights pass through {step.primitive.name}, as with dropout")
+    (step,) = graph.consumers(atom)  # type: ignore[arg-type]
     side = 0 if step.invars[0] is atom else 1
     contracted, batch = step.params["dimension_numbers"]
     value = step.invars[1 - side]

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
-from mpjax._transform.kernels import flash
+from mpjax._transform.kernels.attention import flash
+from mpjax._transform.kernels.attention.masks import SWAMPS, Mask, replay
 from mpjax._transform.kernels.axes import Layout
-from mpjax._transform.kernels.formula import vary_alike
-from mpjax._transform.kernels.masks import SWAMPS, Mask, replay
+from mpjax._transform.kernels.formula import vary_alike, with_slope
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -37,8 +37,9 @@ def attend(layouts: Sequence[Layout], mask: Mask, half: Any, *args: Any) -> list
     # Offsets are taken relative to each row's largest, so that those which matter survive rounding to half.
     offsets, gate = replay(mask.formula, mask.terms, inputs)
     top = jax.lax.stop_gradient(offsets.max(-1, keepdims=True))
-    floor = -6e4 if half == jnp.float16 else -(2.0**40)
-    bias = jnp.broadcast_to(jnp.maximum(offsets - top, floor), (*offsets.shape[:-2], q.shape[-4], k.shape[-3]))
+    bias = jnp.broadcast_to(
+        jnp.maximum(offsets - top, flash.floor(half)), (*offsets.shape[:-2], q.shape[-4], k.shape[-3])
+    )
     flat = _like_queries(abs(top) >= SWAMPS)
     if not mask.flat_rows:
         out = kernel(q, bias)
@@ -46,6 +47,15 @@ def attend(layouts: Sequence[Layout], mask: Mask, half: Any, *args: Any) -> list
         out = jnp.where(flat, v.mean(-3, keepdims=True)[..., None, :] + _like_queries(top - top), kernel(q, bias))
     elif not mask.additive:
         out = kernel(jnp.where(flat, 0, q), bias)
+    elif (
+        half == jnp.bfloat16
+        and flat.shape[-4] == flat.shape[-2] == 1
+        and all(t.kind not in ("keep", "drop") for t in mask.terms)
+    ):
+        # All queries of a key head are swamped together, as by a padding mask. Shrinking them silences them.
+        shrink = jnp.where(flat, 2.0**-30, 1.0)
+        k = with_slope(k, k, 1 / shrink[..., 0, :])
+        out = kernel(with_slope(q, q * shrink, 1.0), bias)
     else:  # scores that were rounded away still have a derivative, unlike those that were replaced
         silent = flat & _like_queries((gate & (offsets == top)).any(-1, keepdims=True))
         out = kernel(jnp.where(flat & ~silent, 0, q), bias, silent=silent)

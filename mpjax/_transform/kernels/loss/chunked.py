@@ -16,14 +16,13 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from mpjax._transform.graph import Graph
 from mpjax._transform.kernels.axes import Layout
 from mpjax._transform.kernels.formula import Formula, vary_alike
-from mpjax._transform.kernels.weighted_sum import run_tail
-from mpjax._transform.product import rounded_einsum
+from mpjax._transform.kernels.loss.weighted_sum import run_tail
+from mpjax._transform.product import headroom, rounded_einsum
 from mpjax._transform.subsets import pick, put
 
-# The formula's first op is the logits. Among the kernel's inputs, which are keyed by op, these stand for it:
-# `hidden @ matrix * _HEADROOM + offset`. The headroom is for float16's range.
+# The formula's first op is the logits. Among the kernel's inputs, which are keyed by op, the others stand for it:
+# `hidden @ matrix + offset`.
 _LOGITS, _HIDDEN, _MATRIX, _OFFSET = 0, -1, -2, -3
-_HEADROOM = 16.0
 
 # Under float16 the rows' cotangents are scaled to this, whatever the loss scale: large enough to keep small
 # probabilities, and with room for a loss whose slope is up to a thousand.
@@ -56,16 +55,14 @@ class Spec(NamedTuple):
     chunks: tuple[int, int]
 
 
-def choose_chunks(rows: Sequence[int], width: int) -> tuple[int, int] | None:
-    """The axis to divide and the number of parts; None if dividing saves nothing.
+def choose_chunks(rows: Sequence[int], width: int) -> tuple[int, int]:
+    """The axis to divide and the number of parts: one, if the logits are no larger than the matrix.
 
     Each chunk reads and writes the matrix's whole gradient, which 2048 rows of arithmetic hide. More than 16 chunks
     would leave each device too few rows when the batch is sharded.
     """
     total = math.prod(rows)
     wanted = math.ceil(total / max(total / 16, min(2048, max(total / 4, width))))
-    if wanted < 2:
-        return None
     axis = max(range(len(rows)), key=lambda i: (min(rows[i], wanted), i))
     exact = [n for n in range(wanted, 2 * wanted) if rows[axis] % n == 0]
     return axis, exact[0] if exact else min(wanted, rows[axis])
@@ -78,10 +75,7 @@ def reduce_rows(spec: Spec, tail: Graph | None, hidden: Any, matrix: Any, *rest:
         hidden = hidden[tuple(slice(*bound) for bound in bounds)]
     count = len(spec.formula.inputs)
     hidden, matrix = hidden.reshape(*spec.rows, -1).astype(jnp.float32), matrix.astype(jnp.float32)
-    # What all classes share is often far larger than their differences, so it is computed apart, in float32.
-    centre = jax.lax.stop_gradient(matrix.mean(1 - spec.matrix_axis, keepdims=True))
-    offset = (hidden * centre.ravel()).sum(-1, keepdims=True)
-    inputs = spec.formula.arrange(rest[:count]) | {_HIDDEN: hidden, _MATRIX: matrix - centre, _OFFSET: offset}
+    inputs = spec.formula.arrange(rest[:count]) | _centred(hidden, matrix, spec.matrix_axis)
     inputs = dict(zip(inputs, vary_alike(*inputs.values())))
 
     def finish(values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
@@ -130,6 +124,12 @@ def reduce_rows(spec: Spec, tail: Graph | None, hidden: Any, matrix: Any, *rest:
     return fun(inputs, list(rest[count:]))
 
 
+def _centred(hidden: jax.Array, matrix: jax.Array, matrix_axis: int) -> dict[int, jax.Array]:
+    """The parts of the logits. What all classes share is often far the largest, and stays in float32."""
+    centre = jax.lax.stop_gradient(matrix.mean(1 - matrix_axis, keepdims=True))
+    return {_HIDDEN: hidden, _MATRIX: matrix - centre, _OFFSET: (hidden * centre.ravel()).sum(-1, keepdims=True)}
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _sweep(spec: Spec, active: Sequence[int], *args: Any) -> Any:
     """`_loop`, sealed from partial evaluation, which would hoist broadcasts out of it and fill a chunk with each."""
@@ -148,9 +148,9 @@ def _loop(spec: Spec, active: Sequence[int], inputs: Mapping[int, Any], weights:
         unit = jnp.where(largest == 0, 1, largest / _FLOAT16_WEIGHT)
         weights = {i: (w / unit).astype(w.dtype) for i, w in weights.items()}
     per_row = {op for op, x in inputs.items() if op != _MATRIX and x.shape[axis] > 1}
+    room = headroom(spec.half)
     inputs = {op: x.astype(spec.half) if op in (_HIDDEN, _MATRIX) else x for op, x in inputs.items()}
     sides = [op for op in active if op not in (_HIDDEN, _MATRIX)]
-    room = _HEADROOM if spec.half == jnp.float16 else 1.0
     matrix = "dv" if spec.matrix_axis == 0 else "vd"
     product = functools.partial(rounded_einsum, half=spec.half)
 
@@ -170,7 +170,7 @@ def _loop(spec: Spec, active: Sequence[int], inputs: Mapping[int, Any], weights:
         dlogits, found = pullback(cotangents)
         dlogits = dlogits.astype(spec.half)
         if _HIDDEN in active:
-            found[_HIDDEN] = product(f"...v,{matrix}->...d", dlogits, given[_MATRIX], result=spec.half)
+            found[_HIDDEN] = product(f"...v,{matrix}->...d", dlogits, given[_MATRIX], result=jnp.float32)
         if _MATRIX in active:
             found[_MATRIX] = product(f"...v,...d->{matrix}", dlogits, given[_HIDDEN], result=jnp.float32)
         return {op: total + found[op] for op, total in totals.items()}, (

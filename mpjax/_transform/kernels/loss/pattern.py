@@ -17,16 +17,17 @@ from mpjax._transform.constants import value_of
 from mpjax._transform.decisions import Decision
 from mpjax._transform.facts import Facts
 from mpjax._transform.graph import Atom, Graph, Rewrite, Step, variables
-from mpjax._transform.kernels import axes, loss, rows
+from mpjax._transform.kernels import axes, rows
 from mpjax._transform.kernels.axes import Layout, Mismatch, View, extent, leaves
 from mpjax._transform.kernels.formula import Builder, Op, portable
-from mpjax._transform.kernels.weighted_sum import downstream, find_weighted_sum
+from mpjax._transform.kernels.loss import chunked
+from mpjax._transform.kernels.loss.weighted_sum import downstream, find_weighted_sum
 from mpjax._transform.primitives import ELEMENTWISE, FUSIBLE, size
 from mpjax._transform.product import F32
 
-# With fewer classes or logits than these, storing the logits costs less than a loop does.
+# With fewer classes or logits than these, the plain path is as good.
 _MIN_CLASSES = 1024
-_MIN_LOGITS = 2**20
+_MIN_LOGITS = 2**18
 
 _REDUCTIONS = ("argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum")
 
@@ -62,7 +63,7 @@ def match(
     assert side is not None
     if rounding is None or dot.outvars[0].aval.dtype != F32:
         raise Mismatch(f"the projection stays as written: {decisions[dot].reason.value}")
-    region = _Region(graph, facts, dot, side)
+    region = _Region(graph, facts, dot, side, rounding.half)
     row_axes = tuple(axis for axis in region.rows if axis)
     formula, extra = region.builder.finish((*row_axes, region.classes))
     results = list(region.results)
@@ -72,10 +73,8 @@ def match(
     matrix_axis = contracted[side][0]
     if transposed := graph.producer(matrix, "transpose"):  # a tied embedding
         matrix, matrix_axis = transposed.invars[0], transposed.params["permutation"][matrix_axis]
-    chunks = loss.choose_chunks([extent(axis) for axis in row_axes], hidden.aval.shape[contracted[1 - side][0]])
-    if chunks is None:
-        raise Mismatch("its logits are no larger than its output matrix")
-    spec = loss.Spec(
+    chunks = chunked.choose_chunks([extent(axis) for axis in row_axes], hidden.aval.shape[contracted[1 - side][0]])
+    spec = chunked.Spec(
         formula=formula,
         results=tuple(op for op, _, _ in region.results.values()),
         layouts=tuple(
@@ -90,9 +89,13 @@ def match(
     )
     tail = find_weighted_sum(graph, results, region.smooth, region.tainted)
     others, total = (tail.inputs[len(results) :], tail.outputs) if tail else ((), ())
-    apply = functools.partial(loss.reduce_rows, spec, tail)
+    apply = functools.partial(chunked.reduce_rows, spec, tail)
     rewrite = Rewrite(apply, [hidden, matrix, *extra, *others], [*results, *total], dot.source_info, dot.ctx)
-    return rewrite, (dot,), f"{chunks[1]} chunks, " + ("one pass" if tail else "recomputed in the backward pass")
+    return (
+        rewrite,
+        (dot,),
+        f"{chunks[1]} chunk{'s' * (chunks[1] > 1)}, " + ("one pass" if tail else "recomputed in the backward pass"),
+    )
 
 
 class _Region:
@@ -105,7 +108,8 @@ class _Region:
         slices: The slices of the logits' rows, which are taken of the hidden states instead.
     """
 
-    def __init__(self, graph: Graph, facts: Facts, dot: Step, side: int) -> None:
+    def __init__(self, graph: Graph, facts: Facts, dot: Step, side: int, half: Any) -> None:
+        self._half = half
         self.graph, self.facts, self.builder, self._side = graph, facts, Builder(graph), side
         logits = dot.outvars[0]
         self.tainted = downstream(graph, [logits])
@@ -165,7 +169,15 @@ class _Region:
             found = op, self._widened([tuple(placed.get(i, ()) for i in range(step.outvars[0].aval.ndim))], step)
         elif name in ELEMENTWISE:
             if wide := self._widened([self._values[var][1] for var in inside], step):
-                found = self.builder.elementwise(step, [self._operand(atom, wide) for atom in step.invars]), wide
+                operands = [self._operand(atom, wide) for atom in step.invars]
+                is_bias = (
+                    name == "add"
+                    and operands[0] == 0
+                    and step.invars[1] is not inside[-1]
+                    and self.builder.varies_along(self.classes, operands[1])
+                )
+                bias = Op(rows.add_bias, (self._half,), tuple(operands))
+                found = self.builder.add(bias) if is_bias else self.builder.elementwise(step, operands), wide
         elif name in _REDUCTIONS:
             return self._reduce(step, op, view)
         elif name == "gather" and inside == [step.invars[0]]:
@@ -207,7 +219,7 @@ class _Region:
         if len(reduced) > 1 and step.primitive.name != "reduce_sum":
             return False
         plain = Op(rows.reduce, (step.primitive, portable(step.params), extent(self.classes)), (op,))
-        op = self.builder.add(self._softmax_denominator(step) or plain)
+        op = self.builder.add(self._softmax_denominator(step) or self._one_hot_sum(step, op) or plain)
         if len(reduced) > 1:
             self.results[step.outvars[0]] = op, tuple(() if i in class_axes else a for i, a in enumerate(view)), reduced
         else:
@@ -227,6 +239,20 @@ class _Region:
         if [bool(self._class_axes(view)) for _, view in operands] != [True, False]:
             return None
         return Op(rows.sum_of_exponentials, (extent(self.classes),), tuple(op for op, _ in operands))
+
+    def _one_hot_sum(self, step: Step, op: int) -> Op | None:
+        """`(one_hot(label) * x).sum(-1)`, which need not read all of `x`."""
+        operands_of = self.builder.operands_of
+        factors = operands_of(op, "mul") if step.primitive.name == "reduce_sum" else ()
+        for hot, x in zip(factors, factors[::-1]):
+            compared = [
+                i for converted in operands_of(hot, "convert_element_type") for i in operands_of(converted, "eq")
+            ]
+            for counter, label in zip(compared, compared[::-1]):
+                per_row = not self.builder.varies_along(self.classes, label) and not self.builder.depends_on(label, 0)
+                if self.builder.counts(counter, self.classes) and per_row:
+                    return Op(rows.pick, (extent(self.classes), 0.0), (x, label))
+        return None
 
     def _pick(self, step: Step, op: int, view: View) -> tuple[int, View | None]:
         """A gather of one class from each row."""

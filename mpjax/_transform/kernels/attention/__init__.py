@@ -1,0 +1,1 @@
+"""Attention: recognising it, and running it with cuDNN or in blocks."""

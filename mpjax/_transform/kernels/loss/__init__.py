@@ -1,0 +1,1 @@
+"""A vocabulary projection into a loss: recognising it, and running it in chunks."""
