@@ -142,7 +142,7 @@ def replay(
     ops = [term.op for term in terms if term.op >= 0]
     values = dict(zip(ops, formula.run(inputs, ops)))
     scores, gate = jnp.asarray(scores, jnp.float32), jnp.bool_(True)
-    for kind, op, number, function in terms:
+    for kind, op, number, function, _ in terms:
         if kind == "scale":
             scores = scores * number
         elif kind == "apply":
