@@ -21,7 +21,7 @@ from mpjax._reports.subject import Argnums, Subject
 from mpjax._reports.trials import FLOAT32, Bench, Trial
 from mpjax._reports.watch import FINITE, INF, NAN, Origin, Spectra, level
 from mpjax._transform.autocast import check_callable
-from mpjax._transform.gradients import _as_scale
+from mpjax._transform.gradients import as_scale
 from mpjax._transform.graph import Rewrite
 
 _VALUES = {INF: "inf", NAN: "NaN"}
@@ -73,7 +73,7 @@ def audit(
     def audited(*args: Any, loss_scale: Any = None, **kwargs: Any) -> Audit:
         subject = Subject("audit", fun, args, kwargs, argnums, has_aux)
         _check_concrete(subject)
-        given = None if loss_scale is None else float(_as_scale(loss_scale))
+        given = None if loss_scale is None else float(as_scale(loss_scale))
         subject.plan(settled)  # a mistaken keep= should fail before anything is compiled
         bench = Bench(subject)
         trial = bench.trial(settled, given or 1.0)
