@@ -84,11 +84,8 @@ def _is_own_rule(eqn: Any, *sources: str) -> bool:
 
 
 def knows_devices(context: Any) -> bool:
-    """Whether the lowering has its devices. It does not under `jax.export` or on an abstract mesh."""
-    axes = context.module_context.axis_context
-    return getattr(axes, "device_assignment", None) is not None or isinstance(
-        getattr(axes, "mesh", None), jax.sharding.Mesh
-    )
+    """Whether the lowering has its devices. It does not under `jax.export`, nor inside a `shard_map`."""
+    return getattr(context.module_context.axis_context, "device_assignment", None) is not None
 
 
 def stop_gradient_step(eqn: Any, operand: Any, result: Any) -> JaxprEqn:

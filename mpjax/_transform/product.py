@@ -138,8 +138,9 @@ def _on_cuda(stock: Stock, rounding: Rounding, partitioned: bool, a: Any, b: Any
         room = headroom(half) if result != half and not rounding.backward else 1.0
         return stock(a / room, b.astype(half)).astype(result) * room
     # XLA would merge dots that share an operand, and then copy their results and cotangents apart and together.
+    # On a mesh the barrier would cost more, since each dot would gather that operand for itself.
     b = b.astype(half)
-    if stock.primitive.name == "dot_general" and not dict(stock.params)["dimension_numbers"][1][0]:
+    if stock.primitive.name == "dot_general" and not partitioned and not dict(stock.params)["dimension_numbers"][1][0]:
         a, b = jax.lax.optimization_barrier((a, b))
     # Under tensor parallelism a float32 result would double the traffic between cards.
     emitted = half if rounding.accumulates and partitioned else result

@@ -29,15 +29,18 @@ def per_shard(
             names = jax.tree.leaves([axes for label, axes in placed.items() if label not in labels])
             return jax.lax.psum(x.astype(jnp.float32), tuple(names)).astype(x.dtype) if names else x
 
-        def places() -> dict[str, Any]:
-            return {label: jax.lax.axis_index(axes) for label, axes in placed.items()}
+        def run(*args: Any) -> list[Any]:
+            # Under an explicit mesh JAX would annotate the sum's reducer, and XLA aborts on that.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                places = {label: jax.lax.axis_index(axes) for label, axes in placed.items()}
+                return list(map(total, kernel(*args, places=places), results))
 
         def shardings(arrays: Labels) -> list[Any]:
             return [jax.NamedSharding(mesh, jax.P(*map(placed.get, labels))) for labels in arrays]
 
         return (
             mesh,
-            lambda *args: list(map(total, kernel(*args, places=places()), results)),
+            run,
             shardings(results),
             tuple(shardings(operands)),
         )

@@ -40,6 +40,7 @@ ATTENTION = {
     "packed": attention(lambda i, j, n: (j <= i) & ((i < n) == (j < n))),
     "distance_bias": attention(lambda i, j, _: j <= i, lambda i, j, *_: 0.1 * (j - i)),
     "learned_bias": attention(bias=lambda i, j, n, weights: weights["bias"]),
+    "relative_bias": attention(bias=lambda i, j, n, weights: weights["bias"][:, 0].T[abs(i - j)].transpose(2, 0, 1)),
     "cross": lambda q, k, v, *rest: attention()(q, k[:, ::2], v[:, ::2], *rest),
     "grouped": grouped,
 }

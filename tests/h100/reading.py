@@ -54,6 +54,11 @@ def elements(some_transfers):
     return sum(math.prod(t.shape) * t.times for t in some_transfers)
 
 
+def traffic(some_transfers):
+    """Their bytes. Keys are gathered again for the backward pass, in half, where float32 stores them."""
+    return sum(math.prod(t.shape) * t.times * int(re.sub(r"\D", "", t.dtype) or 8) // 8 for t in some_transfers)
+
+
 def mesh_of(explicit=False, **sizes):
     """A mesh of the eight cards of one host."""
     kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto

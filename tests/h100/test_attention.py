@@ -11,10 +11,20 @@ import mpjax
 from benchmarks.steps import h100
 from tests.gpu import helpers
 from tests.gpu.programs import ATTENTION, attention_inputs, causal, layer
-from tests.h100.reading import GATHERS, SUMS, attention_calls, elements, largest_result, mesh_of, plan_on, transfers
+from tests.h100.reading import (
+    GATHERS,
+    SUMS,
+    attention_calls,
+    elements,
+    largest_result,
+    mesh_of,
+    plan_on,
+    traffic,
+    transfers,
+)
 
 pytestmark = pytest.mark.h100
-kinds = pytest.mark.parametrize("name", ["causal", "windowed", "padded", "learned_bias", "grouped"])
+kinds = pytest.mark.parametrize("name", ["causal", "windowed", "padded", "relative_bias", "grouped"])
 
 
 def shapes(name, **sizes):
@@ -32,7 +42,10 @@ def block_of(name):
 @pytest.mark.parametrize("name", ATTENTION)
 def test_each_mask_takes_one_call_each_way(name):
     plan = h100.plan(mpjax.value_and_grad(loss_of(block_of(name))), *shapes(name, length=1024))
-    assert attention_calls(plan) == (1, 1)
+    # A bias of unknown origin may hide whole rows. Their gradient takes a second call, which runs only if it does.
+    spare = name == "learned_bias"
+    assert attention_calls(plan) == (1, 1 + spare)
+    assert (" conditional(" in plan.hlo) == spare
     assert largest_result(plan) < 8 * 4 * 1024 * 1024, "something is as large as the scores"
 
 
@@ -105,11 +118,13 @@ def test_shard_map(name, inside):
     assert not transfers(plan, GATHERS)
 
 
-def test_shard_map_over_some_axes():
+def test_shard_map_over_some_axes_runs_the_same_arithmetic_in_xla():
     mesh = mesh_of(data=4, model=2)
     block = jax.shard_map(block_of("causal"), mesh=mesh, in_specs=BY_ROW, out_specs=P("data"), axis_names={"data"})
     plan = plan_on(mesh, mpjax.value_and_grad(loss_of(block)), shapes("causal"), (BY_HEAD, *BY_ROW[1:]))
-    assert attention_calls(plan) == (1, 1)
+    assert attention_calls(plan) == (0, 0)
+    assert plan.flops("matmul bf16") == plan.flops("matmul") > 0
+    assert not transfers(plan, GATHERS)
 
 
 BY_HEAD = dict.fromkeys("qkv", P(None, "model")) | {"out": P("model"), "bias": P("model")}
@@ -137,7 +152,7 @@ def test_meshes(name, layout, explicit):
         plan_on(mesh, grad(loss), shapes(name), specs) for grad in (mpjax.value_and_grad, jax.value_and_grad)
     )
     assert attention_calls(plan) == (1, 1)
-    assert elements(transfers(plan, GATHERS)) <= elements(transfers(plain, GATHERS))
+    assert traffic(transfers(plan, GATHERS)) <= traffic(transfers(plain, GATHERS))
     assert elements(transfers(plan, SUMS)) <= 1.01 * elements(transfers(plain, SUMS))
 
 

@@ -9,7 +9,7 @@ import mpjax
 from benchmarks.steps import h100
 from tests.gpu import helpers
 from tests.gpu.programs import LOSSES, WEIGHTED_SUMS, loss_inputs, projected
-from tests.h100.reading import GATHERS, SUMS, elements, largest_result, mesh_of, plan_on, transfers
+from tests.h100.reading import GATHERS, SUMS, elements, largest_result, mesh_of, plan_on, traffic, transfers
 
 pytestmark = pytest.mark.h100
 BATCH, LENGTH, WIDTH, VOCAB = 16, 1024, 256, 32000
@@ -66,5 +66,5 @@ def test_meshes(layout, explicit):
     plan, plain = (plan_on(mesh, grad(loss), shapes(), specs) for grad in (mpjax.value_and_grad, jax.value_and_grad))
     assert_no_full_logits(plan, cards=8)
     assert plan.flops("matmul") == pytest.approx(3 * PROJECTION_FLOPS / 8)
-    assert elements(transfers(plan, GATHERS)) <= elements(transfers(plain, GATHERS))
+    assert traffic(transfers(plan, GATHERS)) <= traffic(transfers(plain, GATHERS))
     assert elements(transfers(plan, SUMS)) <= 1.01 * elements(transfers(plain, SUMS)), "each chunk is summed apart"
