@@ -12,6 +12,7 @@ from jax._src.nn import functions as nn_functions
 from jax._src.ops import special
 from jax._src.source_info_util import Scope, user_frame
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+from jaxlib.mlir.dialects import sdy
 
 # JAX's public cuDNN attention binds the keys, which partition themselves; the values are the bare kernels.
 CUDNN_FORWARD: Primitive = cudnn._dot_product_attention_fwd_p_wrapper
@@ -104,6 +105,12 @@ def is_partitioned(context: Any) -> bool:
     if hasattr(axes, "manual_axes"):
         return any(size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items())
     return getattr(axes, "num_devices", 1) > 1
+
+
+def share_sharding(group: int, *values: Any) -> None:
+    """In a lowering rule, tells the partitioner to lay `values` out alike."""
+    for value in values:
+        sdy.sharding_group(value, group)
 
 
 def lower_with_devices(primitive: Primitive) -> None:

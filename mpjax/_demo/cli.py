@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "policies",
         nargs="*",
         default=["f32", "bf16", "f16"],
-        help="such as fp8 or p=bf16,c=bf16 (default: f32 bf16 f16)",
+        help="such as p=bf16,c=bf16 (default: f32 bf16 f16)",
     )
     parser.add_argument("--steps", type=int, default=STEPS, help="steps for each policy (default: %(default)s)")
     options = parser.parse_args(argv)

@@ -11,9 +11,8 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
-from jaxlib.mlir.dialects import sdy
 
-from mpjax._base.internals import define_batching
+from mpjax._base.internals import define_batching, share_sharding
 
 
 def keep_sharding(new: jax.Array, old: Any) -> jax.Array:
@@ -25,9 +24,7 @@ def keep_sharding(new: jax.Array, old: Any) -> jax.Array:
 
 def _lower(_: Any, new: Any, old: Any) -> Sequence[Any]:
     if jax.config.jax_use_shardy_partitioner:
-        group = next(_groups)
-        sdy.sharding_group(new, group)
-        sdy.sharding_group(old, group)
+        share_sharding(next(_groups), new, old)
     return [new]
 
 

@@ -3,14 +3,17 @@ import re
 import runpy
 import sys
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import mpjax
 from mpjax._demo.cli import main
-from mpjax._demo.model import VOCABULARY
+from mpjax._demo.model import VOCABULARY, Transformer
 from mpjax._demo.text import passages
 from mpjax._demo.train import CONTEXT, train
+from mpjax._transform import fp8
 
 
 def test_the_demo_ends_with_a_table_and_a_word_on_cpus(capsys, monkeypatch):
@@ -60,3 +63,15 @@ def test_half_precision_is_within_the_spread_between_seeds(policy):
 @pytest.mark.slow
 def test_bfloat16_storage_is_within_two_percent():
     assert train(mpjax.Policy(param="bf16"), steps=300).held_out_loss == pytest.approx(float32_losses()[0], rel=0.02)
+
+
+@pytest.mark.slow
+def test_fp8_is_within_two_percent(monkeypatch):
+    monkeypatch.setattr(fp8, "MIN_RATIO", 1)  # or this model would be too small to use it
+    network, tokens = Transformer(), jnp.zeros((16, CONTEXT), int)
+    shapes = jax.eval_shape(network.init, jax.random.key(0), tokens)
+    program = jax.jit(mpjax.value_and_grad(lambda p: jax.nn.logsumexp(network.apply(p, tokens)), "fp8")).lower(shapes)
+    assert "f8E4M3FN" in program.as_text() and "f8E5M2" in program.as_text()
+    found = train("fp8", steps=300).held_out_loss
+    assert found != train("bf16", steps=300).held_out_loss
+    assert found == pytest.approx(float32_losses()[0], rel=0.02)
