@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import jax
@@ -59,6 +59,30 @@ def is_nnx(node: Any) -> bool:
     return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Graph:
+    """The structure of NNX objects after a call, and the paths of the variables that it left alone."""
+
+    definition: Any
+    unchanged: Set[Any]
+
+
+def _across(nodes: Sequence[Any], fun: Callable[[Any], Any], outcome: Any = None) -> tuple[Any, Any, Any]:
+    """Runs `fun` on copies of `nodes`, which then take on the copies' structure and state, or those in `outcome`."""
+    nnx = sys.modules["flax.nnx"]
+    with nnx.update_context("mpjax"):
+        with nnx.split_context("mpjax") as context:
+            parts = context.split(nodes)
+        with nnx.merge_context("mpjax", True) as context:
+            copies = context.merge(*parts)
+        result = fun(copies)
+        with nnx.split_context("mpjax") as context:
+            parts = context.split(copies)
+        with nnx.merge_context("mpjax", False) as context:
+            context.merge(*(outcome or parts))
+    return result, *parts
+
+
 class Call:
     """A call as a pure function from arrays to arrays.
 
@@ -84,25 +108,37 @@ class Call:
         self.paths = [path_name(path) for path in paths]
 
     def __call__(self, *arrays: Any) -> tuple[Any, Any]:
-        """The function's result, and the NNX variables that it changed."""
+        """The function's result, and what it changed in NNX objects."""
         leaves, state = self._template.fill(arrays)
         if not self._nodes:
             return self._invoke(leaves), None
         nnx = sys.modules["flax.nnx"]
-        nodes = nnx.merge(self._definition, state, copy=True)
-        before = {path: jax.tree.leaves(variable) for path, variable in nnx.to_flat_state(nnx.state(nodes))}
-        result = self._invoke(put(leaves, self._mutable, nodes))
-        changed = [
-            (path, variable)
-            for path, variable in nnx.to_flat_state(nnx.state(nodes))
-            if list(map(id, jax.tree.leaves(variable))) != list(map(id, before.get(path, ())))
-        ]
-        return result, nnx.from_flat_state(changed)
 
-    def update(self, changed: Any) -> None:
-        """Writes changed NNX variables into the caller's objects."""
-        for index, state in (changed or {}).items():
-            sys.modules["flax.nnx"].update(self._nodes[index], state)
+        def run(nodes: Sequence[Any]) -> tuple[Any, Any]:
+            before = {path: jax.tree.leaves(variable) for path, variable in nnx.to_flat_state(nnx.state(nodes))}
+            result = self._invoke(put(leaves, self._mutable, nodes))
+            after = {path: jax.tree.leaves(variable) for path, variable in nnx.to_flat_state(nnx.state(nodes))}
+            return result, {path for path in after if list(map(id, after[path])) != list(map(id, before.get(path, ())))}
+
+        (result, changed), definition, state = _across(nnx.merge(self._definition, state, copy=True), run)
+        variables = dict(nnx.to_flat_state(state))
+        return result, (
+            _Graph(definition, variables.keys() - changed),
+            nnx.from_flat_state({p: variables[p] for p in changed}),
+        )
+
+    def update(self, changes: Any) -> None:
+        """Makes the function's changes, to variables and to attributes, in the caller's NNX objects."""
+        if changes is None:
+            return
+        nnx, (graph, changed) = sys.modules["flax.nnx"], changes
+        if graph.definition.with_no_outer_index() == self._definition:
+            for index, state in changed.items():  # the others may belong to an outer trace, and cannot be written
+                nnx.update(self._nodes[index], state)
+        else:
+            own = dict(nnx.to_flat_state(nnx.state(self._nodes)))
+            variables = {path: own[path] for path in graph.unchanged} | dict(nnx.to_flat_state(changed))
+            _across(self._nodes, lambda _: None, (graph.definition, nnx.from_flat_state(variables)))
 
     def positions(self, argument: int) -> Any:
         """A positional argument with the position in `arrays` for each array, and None for other leaves.

@@ -1,6 +1,7 @@
 """Values that depend on no input, kept as recipes and computed only on request."""
 
 import dataclasses
+import hashlib
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from mpjax._transform.primitives import ANNOTATIONS, FUSIBLE
 
 _FOLDABLE = FUSIBLE | {"cumsum", "gather", "reduce_and", "reduce_max", "reduce_or", "reduce_sum", "scatter"}
 _MAX_HEIGHT = 64
+_MAX_COPIED = 2**26
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,14 +32,17 @@ class Constant:
 _interned: weakref.WeakValueDictionary[Hashable, Constant] = weakref.WeakValueDictionary()
 
 
-def stored(value: Any) -> Constant | None:
+def stored(value: Any, dtype: Any) -> Constant | None:
     """The constant for a literal or a closed-over array."""
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, jax.core.Tracer | jax.Ref):
         return None
-    if isinstance(value, jax.Array) or np.ndim(value):
+    if isinstance(value, jax.Array):
         return _interned.setdefault(id(value), Constant(value))
-    scalar = np.asarray(value)
-    return _interned.setdefault((type(value), scalar.dtype, scalar.tobytes()), Constant(value))
+    if np.size(value) > _MAX_COPIED:
+        return None
+    snapshot = np.array(value, dtype)  # NumPy arrays can change in place
+    key = snapshot.dtype, snapshot.shape, hashlib.sha1(snapshot.tobytes()).digest()
+    return _interned.setdefault(key, Constant(snapshot))
 
 
 def computed(eqn: Any, operands: Sequence[Constant | None], index: int) -> Constant | None:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values, zero_from_primal
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.interpreters import ad
 
 from mpjax._transform.decisions import Reason
 from mpjax._transform.demands import Demand
@@ -55,7 +56,9 @@ def with_vjp(eqn: Step, plan: Plan, emit: Emit) -> Callable[..., Any]:
 
     def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         ((active, pullback),) = residuals.items()
-        cotangents = [zero_from_primal(ct) if isinstance(ct, SymbolicZero) else ct for ct in cotangents]
+        cotangents = [
+            ad.instantiate_zeros(ad.Zero(ct.aval)) if isinstance(ct, SymbolicZero) else ct for ct in cotangents
+        ]
 
         def written(*args: Any) -> Any:
             return args[0](args[1])

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax.extend.core import Var
 
 from mpjax._base.internals import scopes
@@ -26,7 +27,7 @@ class Demand(enum.IntFlag):
     MAGNIFIED = enum.auto()  # a softmax, a ranking or a `full_precision` function
     RESIDUAL = enum.auto()  # a sum with another branch, which can pass float16's range
     STREAM = enum.auto()  # the same, where the kernel itself can add the product to a float32 stream
-    SOLVER = enum.auto()  # a decomposition or a solve
+    SOLVER = enum.auto()  # a decomposition, a solve, or a cast to an integer
     TOLERANCE = enum.auto()  # the test of the loop around it; this alone also reaches through products
 
 
@@ -102,8 +103,17 @@ def _through(eqn: Any, results: Sequence[Demand]) -> list[Demand]:
         demand = Demand.MAGNIFIED
     elif name in MAGNIFYING:
         demand |= Demand.MAGNIFIED
-    elif name in ILL_CONDITIONED:
+    elif name in ILL_CONDITIONED or _makes_integers(eqn):
         demand |= Demand.SOLVER
     elif name == "reduce_sum":
         demand &= ~(Demand.AUXILIARY | Demand.RESIDUAL)
     return [demand] * len(eqn.invars)
+
+
+def _makes_integers(eqn: Any) -> bool:
+    """Whether `eqn` casts floats to integers, as after routing positions through a one-hot matmul."""
+    if eqn.primitive.name != "convert_element_type":
+        return False
+    return jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating) and jnp.issubdtype(
+        eqn.params["new_dtype"], jnp.integer
+    )

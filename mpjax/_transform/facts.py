@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import Literal, Var
 
 from mpjax._transform import constants, nested
+from mpjax._transform.demands import Demand, find_demands
 from mpjax._transform.graph import Atom, Graph
 from mpjax._transform.primitives import ANNOTATIONS, LAYOUT, MOVES, is_elementwise, is_product, size
 
@@ -37,7 +38,7 @@ class Facts(dict[Var, Fact]):
 
     def of(self, atom: Atom) -> Fact:
         """The fact of a variable or a literal."""
-        return Fact(constant=constants.stored(atom.val)) if isinstance(atom, Literal) else self[atom]
+        return Fact(constant=constants.stored(atom.val, atom.aval.dtype)) if isinstance(atom, Literal) else self[atom]
 
 
 _found: weakref.WeakKeyDictionary[Graph, dict[tuple[Fact, ...], Facts]] = weakref.WeakKeyDictionary()
@@ -48,7 +49,12 @@ def find_facts(graph: Graph, inputs: tuple[Fact, ...]) -> Facts:
     known = _found.setdefault(graph, {})
     if inputs not in known:
         facts = Facts(zip(graph.inputs, inputs, strict=True))
-        facts.update({var: Fact(constant=constants.stored(value)) for var, value in graph.constants.items()})
+        facts.update(
+            {
+                var: Fact(constant=constants.stored(value, getattr(var.aval, "dtype", None)))
+                for var, value in graph.constants.items()
+            }
+        )
         for eqn in graph.steps:
             operands = [facts.of(atom) for atom in eqn.invars]
             results = through_bodies(eqn, operands)[1] if nested.bodies(eqn) else _through(eqn, operands)
@@ -60,11 +66,16 @@ def find_facts(graph: Graph, inputs: tuple[Fact, ...]) -> Facts:
 def through_bodies(eqn: Any, operands: Sequence[Fact]) -> tuple[list[Fact], list[Fact]]:
     """The facts of the operands as the nested programs see them, and those of the equation's results."""
     inside, carried = list(operands), nested.carried(eqn)
+    wanted = set()
     for body in nested.bodies(eqn):
+        # Only masks and scales are worth knowing. Plans are kept by their facts, which must not hold on to weights.
+        demands = find_demands(body.graph, (Demand.NONE,) * len(body.graph.outputs))
         for i, var in zip(body.operands, body.graph.inputs):
             # A body sees only a slice or a shard of some operands, and new values of those that it carries.
-            if inside[i].constant and (i in carried or var.aval.shape != eqn.invars[i].aval.shape):
-                inside[i] = inside[i]._replace(constant=None)
+            is_whole = inside[i].constant and i not in carried and var.aval.shape == eqn.invars[i].aval.shape
+            if is_whole and Demand.MAGNIFIED in demands[var]:
+                wanted.add(i)
+    inside = [fact if i in wanted else fact._replace(constant=None) for i, fact in enumerate(inside)]
     while True:
         results = [Fact()] * len(eqn.outvars)
         for body in nested.bodies(eqn):

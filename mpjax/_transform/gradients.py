@@ -12,6 +12,7 @@ from mpjax._base.policy import Policy, as_policy
 from mpjax._transform import unscaled
 from mpjax._transform.arguments import Call, is_nnx, separate
 from mpjax._transform.autocast import check_callable, wraps
+from mpjax._transform.halves import with_slope
 from mpjax._transform.program import plan_call, warn_if_nothing_is_lowered
 from mpjax._transform.subsets import pick, put
 
@@ -29,7 +30,7 @@ def value_and_grad(
         fun: Returns a scalar loss, or with `has_aux` a pair of the loss and anything else.
         policy: A `Policy`, or its name.
         argnums: The arguments to differentiate. The gradient of an NNX module is the `nnx.State` of its
-            parameters, and leaves that are not arrays, as in an Equinox module, get `None`.
+            parameters, and leaves that are not floating arrays, as in an Equinox module, get `None`.
         has_aux: Whether `fun` returns a pair.
 
     Returns:
@@ -56,23 +57,25 @@ def value_and_grad(
         def pair(*arrays: Any) -> tuple[Any, Any]:
             result, changed = call(*arrays)
             loss, aux = _loss_and_aux(result, has_aux)
-            others, template = separate((aux, changed), lambda leaf: isinstance(leaf, jax.core.Tracer))
-            return loss, template.fill(jax.lax.stop_gradient(others))
+            others, template = separate((loss, aux, changed), lambda leaf: isinstance(leaf, jax.core.Tracer))
+            return loss if scale is None else unscaled.scaled(loss, scale), template.fill(jax.lax.stop_gradient(others))
 
         program = plan_call(pair, call.arrays, call.paths, settled, fuse=True)
         warn_if_nothing_is_lowered(program.plan)
         templates = []
 
         def objective(arrays: Sequence[Any]) -> tuple[Any, Any]:
-            loss, rest = program(*put(call.arrays, wanted, arrays))
-            others, template = separate((loss, rest))
+            scaled, rest = program(*put(call.arrays, wanted, arrays))
+            others, template = separate(rest)
             templates.append(template)
-            return loss if scale is None else loss.astype(jnp.promote_types(loss.dtype, scale.dtype)) * scale, others
+            return scaled, others
 
-        grads, others = jax.grad(objective, has_aux=True)(pick(call.arrays, wanted))
+        (scaled, others), grads = jax.value_and_grad(objective, has_aux=True)(pick(call.arrays, wanted))
         if scale is not None:
             grads = [(grad * (1 / scale)).astype(grad.dtype) for grad in grads]
-        loss, (aux, changed) = templates[0].fill(others)
+        loss, aux, changed = templates[0].fill(others)
+        # The loss that is returned keeps its derivative, for a caller who differentiates again.
+        loss = scaled if scale is None else with_slope(scaled, loss.astype(scaled.dtype), 1 / scale).astype(loss.dtype)
         call.update(changed)
         return settled.cast_to_output((loss, aux) if has_aux else loss), as_gradients(grads)
 
@@ -91,7 +94,8 @@ def _differentiable_call(
     numbers = [i % len(args) for i in numbers]
     args = put(args, numbers, map(_with_arrays, pick(args, numbers)))
     call = Call(fun, args, kwargs)
-    found = [call.positions(i) for i in numbers]
+    inexact = [jnp.issubdtype(x.dtype, jnp.inexact) for x in call.arrays]
+    found = jax.tree.map(lambda i: i if inexact[i] else None, [call.positions(i) for i in numbers])
     for i, tree in zip(numbers, found):
         if jax.tree.leaves(args[i]) and not jax.tree.leaves(tree):
             raise TypeError(

@@ -7,6 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal, Primitive, Var
 
@@ -122,6 +125,8 @@ def as_written(step: Step, args: Sequence[Any]) -> Sequence[Any]:
     """Runs one step unchanged."""
     if isinstance(step, Rewrite):
         return step.apply(*args)
+    if step.primitive.name in ("custom_jvp_call", "custom_vjp_call"):  # a rule may index its operands with tracers
+        args = [jnp.asarray(x) if np.ndim(x) and not isinstance(x, jax.Array | jax.Ref) else x for x in args]
     results = step.primitive.bind(*args, **step.primitive.get_bind_params(step.params))
     return results if step.primitive.multiple_results else [results]
 

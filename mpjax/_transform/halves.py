@@ -1,4 +1,7 @@
-"""Operations that hold a value or its cotangent in half precision. Barriers stop XLA from undoing the casts."""
+"""Operations with a derivative of their own, mostly to hold a value or its cotangent in half precision.
+
+Barriers stop XLA from undoing the casts.
+"""
 
 import functools
 from typing import Any
@@ -81,3 +84,12 @@ def flipped(half: Any, axes: tuple[int, ...], kernel: jax.Array) -> jax.Array:
 @flipped.defjvp
 def _flipped_jvp(half: Any, axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return flipped(half, axes, *primals), jax.lax.rev(tangents[0], axes)
+
+
+@jax.custom_jvp
+def with_slope(x: jax.Array, value: jax.Array, slope: Any) -> jax.Array:
+    """`value`, differentiated as `slope * x`."""
+    return value
+
+
+with_slope.defjvps(lambda tangent, _, x, value, slope: tangent * slope, None, None)

@@ -10,8 +10,8 @@ from jax.extend.core import Var
 
 from mpjax._transform.facts import Fact
 from mpjax._transform.graph import Graph, Rewrite, Step, evaluate, variables
+from mpjax._transform.halves import with_slope
 from mpjax._transform.kernels.axes import only_moves_axes
-from mpjax._transform.kernels.formula import with_slope
 from mpjax._transform.plan import Plan
 from mpjax._transform.subsets import pick
 

@@ -30,9 +30,9 @@ MOVES = frozenset({"concatenate", "dynamic_slice", "pad", "rev", "slice", "split
 # XLA folds these into the kernel that reads their result, so running them again is nearly free.
 FUSIBLE = ELEMENTWISE | ANNOTATIONS | LAYOUT | MOVES | {"iota"}
 
-# They magnify an operand's error by its condition number.
+# They magnify an operand's error by its condition number, or are undefined a rounding error past 1.
 ILL_CONDITIONED = frozenset(
-    """cholesky cholesky_update custom_linear_solve eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr
+    """acos acosh asin atanh cholesky cholesky_update custom_linear_solve eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr
     schur svd triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
 )
 

@@ -73,6 +73,12 @@ def plan_call(
     def traced(*arrays: Any) -> Sequence[Any]:
         main, auxiliary = fun(*arrays)
         results, template = separate((main, auxiliary), lambda leaf: isinstance(leaf, jax.Array))
+        for leaf in template.leaves:
+            if any(isinstance(x, jax.core.Tracer) for x in getattr(leaf, "__dict__", {}).values()):
+                raise TypeError(
+                    f"The function returned a {type(leaf).__name__} that holds arrays but is not a pytree. Return a "
+                    "dict, or register the class, as with jax.tree_util.register_dataclass."
+                )
         templates.append(template)
         demands.extend(Demand.OUTPUT if i < len(jax.tree.leaves(main)) else Demand.AUXILIARY for i in template.holes)
         return results

@@ -2,8 +2,12 @@
 
 from typing import Any, NoReturn
 
+import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+SCALE_SCOPE = "loss_scale"
 
 _HOW = (
     "Use mpjax.train_step, or mpjax.value_and_grad(fun, 'f16')(..., loss_scale=mpjax.LossScale()), or the 'bf16' "
@@ -14,6 +18,12 @@ _HOW = (
 def refuse(what: str) -> NoReturn:
     """Raises the error for a backward pass without a scale."""
     raise ValueError(f"{what} under the 'f16' policy needs a loss scale, or small gradients round to zero. {_HOW}")
+
+
+def scaled(loss: Any, scale: Any) -> Any:
+    """The scaled loss, marked so that a kernel can tell that the scale is in the program."""
+    with jax.named_scope(SCALE_SCOPE):
+        return loss.astype(jnp.promote_types(loss.dtype, scale.dtype)) * scale
 
 
 def forward_only(x: Any) -> Any:

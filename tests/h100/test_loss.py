@@ -67,4 +67,5 @@ def test_meshes(layout, explicit):
     assert_no_full_logits(plan, cards=8)
     assert plan.flops("matmul") == pytest.approx(3 * PROJECTION_FLOPS / 8)
     assert traffic(transfers(plan, GATHERS)) <= traffic(transfers(plain, GATHERS))
-    assert elements(transfers(plan, SUMS)) <= 1.01 * elements(transfers(plain, SUMS)), "each chunk is summed apart"
+    per_row = 2 * shapes()[1].size  # the picked logit, and the gradient of what all classes share
+    assert elements(transfers(plan, SUMS)) <= elements(transfers(plain, SUMS)) + per_row, "each chunk is summed apart"

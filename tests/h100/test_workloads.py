@@ -60,5 +60,5 @@ def test_unfused_attention_needs_less_memory_than_casting(name):
 
 def test_the_layers_of_llama_run_in_fp8():
     plan, tokens, width = step_plan("llama", "fp8", 1), 4 * 2048, 2048
-    weights = 16 * width**2 * (1 + 1 / 4 + 1 / 4 + 1 + 3 * 4)
+    weights = 16 * width**2 * (1 + 1 + 3 * 4)  # keys and values are too narrow to gain
     assert plan.flops("matmul f8") >= 0.99 * 3 * 2 * tokens * weights

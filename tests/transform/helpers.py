@@ -35,7 +35,7 @@ def products(fun, *args):
 
 def tuned(fun, policy="bf16", **options):
     """`mpjax.value_and_grad`, jitted, with a loss scale where one is needed."""
-    scale = 256.0 if policy == "f16" else None
+    scale = 1024.0 if policy == "f16" else None
     return jax.jit(lambda *args: mpjax.value_and_grad(fun, policy, **options)(*args, loss_scale=scale))
 
 

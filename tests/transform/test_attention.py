@@ -95,6 +95,7 @@ FUSED = {
     "padding": (by_hand(lambda s, p, m: jnp.where(m & m.swapaxes(2, 3), s, -1e9)), "mask"),
     "causal and padding": (by_hand(lambda s, p, m: jnp.where(m, jnp.where(CAUSAL, s, -1e9), -1e9)), "causal with mask"),
     "added padding": (by_hand(lambda s, p, m: s + (1.0 - (m & m.swapaxes(2, 3))) * -1e9), "bias"),
+    "mask from a table": (by_hand(lambda s, p, m: s + jnp.array([-1e9, 0.0])[(m & CAUSAL).astype(int)]), "bias"),
     "added twice": (by_hand(lambda s, p, m: s + (1.0 - m) * -1e9 - 1e9 * ~CAUSAL), "bias"),
     "soft padding": (by_hand(lambda s, p, m: s + (1.0 - (m & CAUSAL)) * -1e3), "bias"),
     "matmuls": (matmuls, "mask"),
@@ -299,3 +300,17 @@ def test_an_example_that_is_all_padding(policy):
     grads, expected = tuned(as_loss(fun), policy)(INPUTS, valid)[1], jax.grad(as_loss(fun))(INPUTS, valid)
     for key in "qkv":
         assert error(grads[key][0], expected[key][0]) < TOLERANCE[policy]
+
+
+def test_a_mask_that_is_changed_in_place():
+    mask, layer = (
+        CAUSAL.copy(),
+        jax.jit(lambda q, mask: nn.dot_product_attention(q, INPUTS["k"], INPUTS["v"], mask=mask)),
+    )
+
+    def loss(q):
+        return (layer(layer(q, mask), mask) ** 2).mean()
+
+    assert set(fusions(loss, INPUTS["q"])) == {"causal"}
+    mask[:] = True
+    assert error(mpjax.value_and_grad(loss)(INPUTS["q"]), jax.value_and_grad(loss)(INPUTS["q"])) < TOLERANCE["bf16"]

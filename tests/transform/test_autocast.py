@@ -1,5 +1,8 @@
 import functools
+import gc
+import types
 import warnings
+import weakref
 
 import equinox as eqx
 import flax.linen as nn
@@ -10,6 +13,7 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
+from jax.experimental.ode import odeint
 
 import mpjax
 from tests.transform.helpers import HALVES, TOLERANCE, assert_matches_float32, error, normal, products, tuned
@@ -106,8 +110,8 @@ def test_ragged_dots():
     ("left", "right", "runs_in"), [("f16", "f16", "f16"), ("f32", "bf16", "bf16"), ("i32", "i32", "i32")]
 )
 def test_the_programs_own_types_stand(left, right, runs_in):
-    types = {"f16": jnp.float16, "bf16": jnp.bfloat16, "f32": jnp.float32, "i32": jnp.int32}
-    args = X.astype(types[left]), W.astype(types[right])
+    named = {"f16": jnp.float16, "bf16": jnp.bfloat16, "f32": jnp.float32, "i32": jnp.int32}
+    args = X.astype(named[left]), W.astype(named[right])
     assert products(mpjax.autocast(jnp.dot), *args) == [runs_in]
     assert error(mpjax.autocast(jnp.dot)(*args), jnp.dot(*args)) < TOLERANCE["bf16"]
 
@@ -338,3 +342,44 @@ def test_nnx_updates_reach_the_caller(name):
             error(jax.tree.leaves(nnx.state(model, kind)), jax.tree.leaves(nnx.state(plain, kind))) < TOLERANCE["bf16"]
         )
     assert model.dropout.rngs.count[...] == 2
+
+
+def test_nnx_attributes_and_new_variables_reach_the_caller():
+    def decode(model, x):
+        model.init_cache((1, 4, 16))
+        model.calls += 1
+        return model(x)
+
+    model, plain = (nnx.MultiHeadAttention(2, 16, decode=True, rngs=nnx.Rngs(0)) for _ in range(2))
+    model.calls = plain.calls = 0
+    kernel = model.query.kernel
+    assert error(mpjax.autocast(decode)(model, X[None, :1]), decode(plain, X[None, :1])) < TOLERANCE["bf16"]
+    assert (model.calls, model.cache_index[...]) == (1, 1)
+    assert model.query.kernel is kernel
+
+
+def test_a_result_that_hides_arrays_is_refused():
+    with pytest.raises(TypeError, match="SimpleNamespace that holds arrays but is not a pytree"):
+        mpjax.autocast(lambda x: types.SimpleNamespace(y=x @ W))(X)
+
+
+def test_closed_over_weights_are_not_kept_alive():
+    layer, w = jax.jit(net), W + 1
+    reference = weakref.ref(w)
+    mpjax.autocast(lambda x, w=w: layer(w, layer(w, x)))(X)
+    del w
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_custom_vjp_with_unused_results():
+    fun = jax.custom_vjp(lambda w: (X @ w, w, jnp.int32(1)))
+    fun.defvjp(lambda w: (fun(w), None), lambda _, cts: (X.T @ cts[0] + cts[1],))
+    assert_matches_float32(lambda w: (fun(w)[0] ** 2).sum(), W)
+
+
+def test_a_rule_that_indexes_a_constant():
+    def loss(w):
+        return (odeint(lambda y, _, w: jnp.tanh(y @ w), X, jnp.array([0.0, 1.0]), w, rtol=1e-4, atol=1e-4) ** 2).mean()
+
+    assert_matches_float32(loss, W)

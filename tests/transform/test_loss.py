@@ -168,3 +168,23 @@ def test_on_a_mesh(kind):
         assert len(fusions(loss, *args)) == 1
         assert_matches_float32(loss, *args)
         assert "all-gather" not in tuned(loss).lower(*args).compile().as_text()
+
+
+def test_a_symbolic_batch_takes_the_plain_path():
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, {D}"), jnp.float32)
+    fun = jax.jit(mpjax.value_and_grad(lambda w, h: jax.nn.logsumexp(h @ w, -1).mean()))
+    args = PARAMS["w"], PARAMS["h"][0]
+    assert error(jax.export.export(fun)(args[0], rows).call(*args), fun(*args)) < TOLERANCE["bf16"]
+
+
+@pytest.mark.parametrize(("weight", "scale"), [(1e-7, 2**24), (2000.0, 1)])
+@pytest.mark.parametrize("finish", [jnp.sum, lambda x: jnp.sqrt(x.sum() ** 2)])
+def test_float16_gradients_follow_the_loss_scale(weight, scale, finish):
+    def loss(p, weights):
+        return finish(entropy(logits(p), LABELS) * weights)
+
+    args = PARAMS, jnp.full((B, T), weight)
+    assert (
+        error(mpjax.value_and_grad(loss, "f16")(*args, loss_scale=scale)[1], jax.grad(loss)(*args)) < TOLERANCE["f16"]
+    )
+    assert len(products(tuned(ONE_PASS["masked"], "f16"), PARAMS, LABELS)) == 3

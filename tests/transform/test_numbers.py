@@ -206,3 +206,8 @@ def test_many_small_steps_are_not_rounded_away():
 
     args = normal(0, 4, 8), jnp.eye(8)
     assert error(tuned(loss)(*args), jax.value_and_grad(loss)(*args)) < 2e-3
+
+
+def test_positions_routed_through_a_matmul_stay_exact():
+    route = mpjax.autocast(lambda i: (jax.nn.one_hot(i, 1000) @ jnp.arange(1000.0)).astype(jnp.int32))
+    np.testing.assert_array_equal(route(jnp.array([777, 999])), [777, 999])

@@ -97,3 +97,11 @@ def test_a_residual_convolutional_net():
 
     assert_matches_float32(loss, params, x, policy="f16")
     assert saved_bytes(mpjax.autocast(loss), params, x) < 0.3 * saved_bytes(loss, params, x)
+
+
+def test_a_constant_row_into_a_norm():
+    def loss(p, x):
+        h = jnp.full((6, 96), 0.1) + x @ p[0]
+        return (jnp.tanh(h * lax.rsqrt((h * h).mean(-1, keepdims=True) + 1e-6) @ p[1]) ** 2).sum()
+
+    assert_matches_float32(loss, (jnp.zeros((8, 96)), normal(0, 96, 8, scale=0.1)), normal(1, 6, 8))

@@ -142,12 +142,3 @@ def vary_alike(*arrays: Any) -> list[Any]:
 
 def _elementwise(primitive: Any, params: Any, *operands: Any) -> jax.Array:
     return primitive.bind(*jnp.broadcast_arrays(*operands), **dict(params))
-
-
-@jax.custom_jvp
-def with_slope(x: jax.Array, value: jax.Array, slope: Any) -> jax.Array:
-    """`value`, differentiated as `slope * x`."""
-    return value
-
-
-with_slope.defjvps(lambda tangent, _, x, value, slope: tangent * slope, None, None)

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from mpjax._transform.halves import with_slope
 from mpjax._transform.kernels import rows
 from mpjax._transform.kernels.attention.masks import Term, replay
 from mpjax._transform.kernels.axes import Layout
-from mpjax._transform.kernels.formula import Formula, vary_alike, with_slope
+from mpjax._transform.kernels.formula import Formula, vary_alike
 from mpjax._transform.product import headroom, rounded_einsum
 
 # Shorter attention gains nothing from this form. More blocks would skip more, but each is compiled apart.

@@ -50,7 +50,7 @@ def _band(config: Config, queries: jax.Array, keys: int) -> jax.Array:
 def _scores(config: Config, q: Any, k: Any, bias: Sequence[Any]) -> jax.Array:
     scores = rounded_einsum("...tkgh,...skh->...kgts", q, k, q.dtype, jnp.float32) * config.scale
     if bias:
-        scores += bias[0].astype(q.dtype)
+        scores += bias[0].astype(q.dtype).astype(jnp.float32)
     if config.causal:
         scores = jnp.where(_band(config, jnp.arange(q.shape[-4]), k.shape[-3]), scores, -jnp.inf)
     return scores
@@ -102,7 +102,7 @@ def on_each_shard(kernel: Callable[..., Any], config: Config, avals: Sequence[An
         hiding = jnp.where(jnp.expand_dims(visible, range(args[0].ndim - 2)), given, floor(args[0].dtype))
         return kernel(config._replace(causal=False, window=None), *args, hiding.astype(jnp.float32))
 
-    return per_shard(on_shard, operands, results, split=[*batch, "t", "k", "g"])
+    return per_shard(on_shard, operands, results, split=[*batch, "t", "k", "g"], scatter={"t": "s"})
 
 
 def _forward_types(q: Any, *_: Any, config: Config) -> list[Any]:

@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
+from mpjax._transform.halves import with_slope
 from mpjax._transform.kernels.attention import flash
 from mpjax._transform.kernels.attention.masks import SWAMPS, Mask, replay
 from mpjax._transform.kernels.axes import Layout
-from mpjax._transform.kernels.formula import vary_alike, with_slope
+from mpjax._transform.kernels.formula import vary_alike
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

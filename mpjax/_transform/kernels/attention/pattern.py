@@ -195,13 +195,17 @@ def _terms(graph: Graph, facts: Facts, builder: Builder, chain: Sequence[Any]) -
             yield Term("scale", number=number if name == "mul" else 1 / number)
         else:
             operand = axes.source(graph, other, axes.of_operand(view, other), broadcasts=True)
-            yield Term(name, builder.pull(*operand), learned=name == "add" and _is_table_lookup(graph, operand[0]))
+            yield Term(
+                name, builder.pull(*operand), learned=name == "add" and _is_table_lookup(graph, facts, operand[0])
+            )
 
 
-def _is_table_lookup(graph: Graph, atom: Atom) -> bool:
-    """Whether `atom` repeats the entries of a smaller table."""
+def _is_table_lookup(graph: Graph, facts: Facts, atom: Atom) -> bool:
+    """Whether `atom` repeats the entries of a table of weights, as opposed to one of constants or of masks."""
     gather = graph.producer(atom, "gather")
-    return gather is not None and size(gather.invars[0]) < size(atom) and set(gather.params["slice_sizes"][:-1]) <= {1}
+    if gather is None or facts.of(gather.invars[0]).constant or not facts.of(gather.invars[1]).constant:
+        return False
+    return size(gather.invars[0]) < size(atom) and set(gather.params["slice_sizes"][:-1]) <= {1}
 
 
 def _conjuncts(graph: Graph, facts: Facts, mask: _Operand) -> list[_Operand]:

@@ -24,10 +24,6 @@ from mpjax._transform.subsets import pick, put
 # `hidden @ matrix + offset`.
 _LOGITS, _HIDDEN, _MATRIX, _OFFSET = 0, -1, -2, -3
 
-# Under float16 the rows' cotangents are scaled to this, whatever the loss scale: large enough to keep small
-# probabilities, and with room for a loss whose slope is up to a thousand.
-_FLOAT16_WEIGHT = 64.0
-
 
 class Spec(NamedTuple):
     """What is fixed about one call.
@@ -104,7 +100,7 @@ def reduce_rows(spec: Spec, tail: Graph | None, hidden: Any, matrix: Any, *rest:
 
     def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, Any]:
         inputs, others, values, computed = residuals
-        ((active, (gradients, unit)),) = computed.items()
+        ((active, gradients),) = computed.items()
         given = {
             i: ct
             for i, ct in enumerate(cotangents)
@@ -113,8 +109,7 @@ def reduce_rows(spec: Spec, tail: Graph | None, hidden: Any, matrix: Any, *rest:
         weights, of_others = pull(values, others, given)
         factor = cotangents[-1]
         if not tail or list(given) != [len(values)]:
-            (gradients, unit), factor = _sweep(spec, active, inputs, weights)[1], 1.0
-        factor = factor if unit is None else factor * unit
+            gradients, factor = _sweep(spec, active, inputs, weights)[1], 1.0
         return {
             op: (gradients[op] * factor).astype(x.dtype) if op in active else None for op, x in inputs.items()
         }, of_others
@@ -140,13 +135,8 @@ def _sweep(spec: Spec, active: Sequence[int], *args: Any) -> Any:
 
 
 def _loop(spec: Spec, active: Sequence[int], inputs: Mapping[int, Any], weights: Mapping[int, Any]) -> Any:
-    """The rows' results; and the gradients of their weighted sum for the `active` inputs, with their unit if not 1."""
+    """The rows' results; and the gradients of their weighted sum for the `active` inputs."""
     axis, count = spec.chunks
-    unit = None
-    if spec.half == jnp.float16 and weights:
-        largest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, (abs(w).max() for w in weights.values())))
-        unit = jnp.where(largest == 0, 1, largest / _FLOAT16_WEIGHT)
-        weights = {i: (w / unit).astype(w.dtype) for i, w in weights.items()}
     per_row = {op for op, x in inputs.items() if op != _MATRIX and x.shape[axis] > 1}
     room = headroom(spec.half)
     inputs = {op: x.astype(spec.half) if op in (_HIDDEN, _MATRIX) else x for op, x in inputs.items()}
@@ -185,7 +175,7 @@ def _loop(spec: Spec, active: Sequence[int], inputs: Mapping[int, Any], weights:
     )
     totals, stacked = jax.lax.scan(chunk, totals, parts)
     values, gradients = jax.tree.map(lambda x: _join(x, axis, spec.rows[axis]), stacked)
-    return values, (gradients | totals, unit)
+    return values, gradients | totals
 
 
 def _divide(x: jax.Array, axis: int, count: int, padding: str) -> jax.Array:

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import Var
 
+from mpjax._base.internals import scopes
 from mpjax._transform.constants import value_of
 from mpjax._transform.decisions import Decision
 from mpjax._transform.facts import Facts
@@ -24,6 +25,7 @@ from mpjax._transform.kernels.loss import chunked
 from mpjax._transform.kernels.loss.weighted_sum import downstream, find_weighted_sum
 from mpjax._transform.primitives import ELEMENTWISE, FUSIBLE, size
 from mpjax._transform.product import F32
+from mpjax._transform.unscaled import SCALE_SCOPE
 
 # With fewer classes or logits than these, the plain path is as good.
 _MIN_CLASSES = 1024
@@ -65,6 +67,8 @@ def match(
         raise Mismatch(f"the projection stays as written: {decisions[dot].reason.value}")
     region = _Region(graph, facts, dot, side, rounding.half)
     row_axes = tuple(axis for axis in region.rows if axis)
+    if not all(isinstance(extent(axis), int) for axis in row_axes):
+        raise Mismatch("its shapes are symbolic")
     formula, extra = region.builder.finish((*row_axes, region.classes))
     results = list(region.results)
 
@@ -88,6 +92,8 @@ def match(
         chunks=chunks,
     )
     tail = find_weighted_sum(graph, results, region.smooth, region.tainted)
+    if tail and rounding.half == np.float16 and not any(SCALE_SCOPE in scopes(step) for step in tail.steps):
+        tail = None  # the weights would lack the loss scale, which only the backward pass then knows
     others, total = (tail.inputs[len(results) :], tail.outputs) if tail else ((), ())
     apply = functools.partial(chunked.reduce_rows, spec, tail)
     rewrite = Rewrite(apply, [hidden, matrix, *extra, *others], [*results, *total], dot.source_info, dot.ctx)

@@ -64,4 +64,14 @@ def _is_affine(step: Step, operands: Sequence[bool]) -> bool:
         return not operands[1]
     if name in ("reshard", "sharding_constraint"):  # they name mesh axes
         return False
-    return name in ("add", "sub", "neg", "select_n", "reduce_sum", *LAYOUT, *MOVES) or only_moves_axes(step)
+    return name in (
+        "add",
+        "sub",
+        "neg",
+        "select_n",
+        "reduce_sum",
+        "psum",
+        "psum_invariant",
+        *LAYOUT,
+        *MOVES,
+    ) or only_moves_axes(step)
