@@ -93,6 +93,8 @@ class Call:
 
     def __init__(self, fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._call, owner = unbind(fun)
+        self._structure: Any
+        self._definition: Any
         leaves, self._structure = jax.tree.flatten((owner, tuple(args), kwargs), is_leaf=is_nnx)
         self._mutable = [i for i, leaf in enumerate(leaves) if is_nnx(leaf)]
         self._nodes = list(pick(leaves, self._mutable))

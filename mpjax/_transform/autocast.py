@@ -12,8 +12,8 @@ from mpjax._transform import unscaled
 from mpjax._transform.arguments import Call
 from mpjax._transform.demands import FULL_PRECISION_SCOPE
 from mpjax._transform.flatten import step_contents
-from mpjax._transform.product import F32
 from mpjax._transform.program import plan_call, warn_if_nothing_is_lowered
+from mpjax._transform.rounding import F32
 
 P = ParamSpec("P")
 R = TypeVar("R")

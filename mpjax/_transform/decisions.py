@@ -15,7 +15,7 @@ from mpjax._transform import fp8
 from mpjax._transform.demands import FULL_PRECISION_SCOPE, Demand
 from mpjax._transform.facts import Facts
 from mpjax._transform.primitives import depth, dot_dimensions
-from mpjax._transform.product import F32, Rounding
+from mpjax._transform.rounding import F32, Rounding
 
 AUTOCAST_SCOPE = "autocast"
 

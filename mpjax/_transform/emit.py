@@ -11,7 +11,8 @@ from mpjax._base.internals import closed_like
 from mpjax._transform import custom_rules, loops, nested
 from mpjax._transform.graph import Step, as_written, evaluate
 from mpjax._transform.plan import Plan
-from mpjax._transform.product import Stock, rounded_product, stock_of
+from mpjax._transform.product import rounded_product, stock_of
+from mpjax._transform.rounding import Stock
 from mpjax._transform.storage.split import with_chosen_storage
 
 
@@ -31,7 +32,7 @@ def run_step(plan: Plan, step: Step, args: Sequence[Any]) -> Sequence[Any]:
     if (decision := plan.decisions.get(step)) and decision.rounding:
         result = rounded_product(Stock.of(step), decision.rounding, *args)
         return [result.astype(step.outvars[0].aval.dtype)]
-    children = plan.children.get(step, ())
+    children = plan.children.get(step, [])
     if not any(child.is_emitted for child in children) or not nested.bodies(step):
         return as_written(step, args)
     name, params = step.primitive.name, step.params

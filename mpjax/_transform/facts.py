@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import Literal, Var
+from jax.extend.core import Var
 
 from mpjax._transform import constants, nested
 from mpjax._transform.demands import Demand, find_demands
@@ -38,7 +38,7 @@ class Facts(dict[Var, Fact]):
 
     def of(self, atom: Atom) -> Fact:
         """The fact of a variable or a literal."""
-        return Fact(constant=constants.stored(atom.val, atom.aval.dtype)) if isinstance(atom, Literal) else self[atom]
+        return Fact(constant=constants.stored(atom.val, atom.aval.dtype)) if hasattr(atom, "val") else self[atom]
 
 
 _found: weakref.WeakKeyDictionary[Graph, dict[tuple[Fact, ...], Facts]] = weakref.WeakKeyDictionary()

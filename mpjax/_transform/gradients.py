@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from mpjax._base.paths import is_array
 from mpjax._base.policy import Policy, as_policy
 from mpjax._transform import unscaled
 from mpjax._transform.arguments import Call, is_nnx, separate
 from mpjax._transform.autocast import check_callable, wraps
-from mpjax._transform.halves import with_slope
+from mpjax._transform.kernels.loss.weighted_sum import AUXILIARY
 from mpjax._transform.program import plan_call, warn_if_nothing_is_lowered
 from mpjax._transform.subsets import pick, put
 
@@ -58,7 +59,9 @@ def value_and_grad(
             result, changed = call(*arrays)
             loss, aux = _loss_and_aux(result, has_aux)
             others, template = separate((loss, aux, changed), lambda leaf: isinstance(leaf, jax.core.Tracer))
-            return loss if scale is None else unscaled.scaled(loss, scale), template.fill(jax.lax.stop_gradient(others))
+            return loss if scale is None else unscaled.scaled(loss, scale), template.fill(
+                checkpoint_name(others, AUXILIARY)
+            )
 
         program = plan_call(pair, call.arrays, call.paths, settled, fuse=True)
         warn_if_nothing_is_lowered(program.plan)
@@ -70,12 +73,10 @@ def value_and_grad(
             templates.append(template)
             return scaled, others
 
-        (scaled, others), grads = jax.value_and_grad(objective, has_aux=True)(pick(call.arrays, wanted))
+        grads, others = jax.grad(objective, has_aux=True)(pick(call.arrays, wanted))
         if scale is not None:
             grads = [(grad * (1 / scale)).astype(grad.dtype) for grad in grads]
         loss, aux, changed = templates[0].fill(others)
-        # The loss that is returned keeps its derivative, for a caller who differentiates again.
-        loss = scaled if scale is None else with_slope(scaled, loss.astype(scaled.dtype), 1 / scale).astype(loss.dtype)
         call.update(changed)
         return settled.cast_to_output((loss, aux) if has_aux else loss), as_gradients(grads)
 

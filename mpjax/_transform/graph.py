@@ -15,7 +15,7 @@ from jax.extend.core import Literal, Primitive, Var
 
 from mpjax._base.internals import has_side_effects
 
-Atom = Var | Literal
+Atom = Any  # a Var or a Literal
 Step = Any  # a JaxprEqn or a Rewrite
 
 REWRITE = Primitive("rewrite")
@@ -27,7 +27,7 @@ class Rewrite:
 
     apply: Callable[..., Sequence[Any]]
     invars: Sequence[Atom]
-    outvars: Sequence[Var]
+    outvars: Sequence[Atom]
     source_info: Any
     ctx: Any
     primitive = REWRITE
@@ -38,7 +38,7 @@ class Rewrite:
 class Graph:
     """Steps in an order in which they can run."""
 
-    inputs: Sequence[Var]
+    inputs: Sequence[Atom]
     steps: Sequence[Step]
     outputs: Sequence[Atom]
     constants: dict[Var, Any]
@@ -95,7 +95,7 @@ class Graph:
 def _in_order(steps: list[Step]) -> list[Step]:
     """Delays the steps whose operands come later. Steps with side effects keep their order."""
     position = {var: i for i, step in enumerate(steps) for var in step.outvars}
-    waiting, followers, last_effect = [], defaultdict(list), []
+    waiting, followers, last_effect = [], defaultdict(list), list[int]()
     for i, step in enumerate(steps):
         before = {position[var] for var in variables(step.invars) if var in position}
         if has_side_effects(step):
@@ -126,7 +126,7 @@ def as_written(step: Step, args: Sequence[Any]) -> Sequence[Any]:
     if isinstance(step, Rewrite):
         return step.apply(*args)
     if step.primitive.name in ("custom_jvp_call", "custom_vjp_call"):  # a rule may index its operands with tracers
-        args = [jnp.asarray(x) if np.ndim(x) and not isinstance(x, jax.Array | jax.Ref) else x for x in args]
+        args = [jnp.asarray(x) if not isinstance(x, jax.Array | jax.Ref) and np.ndim(x) else x for x in args]
     results = step.primitive.bind(*args, **step.primitive.get_bind_params(step.params))
     return results if step.primitive.multiple_results else [results]
 

@@ -18,7 +18,7 @@ from mpjax._transform.facts import Facts
 from mpjax._transform.graph import Atom, Graph, Rewrite, Step, as_written
 from mpjax._transform.kernels.pooling import indexed_max_pool
 from mpjax._transform.primitives import size
-from mpjax._transform.product import F32
+from mpjax._transform.rounding import F32
 from mpjax._transform.streams import is_deviation, norm_inputs, residual_sums
 
 Replacement = tuple[Callable[..., Any], Sequence[Atom]]
@@ -100,10 +100,10 @@ class _Narrower:
 
     def _relu(self, step: Step) -> Replacement | None:
         """A skip connection reuses the rounded copy that a convolution reads."""
-        result = step.outvars[0]
-        if is_relu(step) and self._is_convolved(result) and len(readers := self.graph.consumers(result)) > 1:
-            if all(reader in self.rounded or reader in self.sums for reader in readers):
-                return functools.partial(halves.relu, self.half), step.invars
+        readers = self.graph.consumers(step.outvars[0])
+        only_skips = len(readers) > 1 and all(reader in self.rounded or reader in self.sums for reader in readers)
+        if is_relu(step) and only_skips and self._is_convolved(step.outvars[0]):
+            return functools.partial(halves.relu, self.half), step.invars
         return None
 
     def _sum(self, step: Step) -> Replacement | None:
@@ -141,7 +141,7 @@ class _Narrower:
         return parts if len({atom.aval.shape for atom in statistics}) == 1 and size(statistics[0]) < size(x) else None
 
 
-def _is_row(bias: Atom, result: Var) -> bool:
+def _is_row(bias: Atom, result: Atom) -> bool:
     """Whether `bias` spans exactly the last axes of `result`, on a mesh that lets them be merged."""
     shape = bias.aval.shape
     start = next((i for i, dim in enumerate(shape) if dim != 1), len(shape))

@@ -64,7 +64,7 @@ class Plan:
     graph: Graph
     site: Site
     decisions: dict[Any, Decision]
-    children: dict[Any, Sequence["Plan"]]
+    children: dict[Any, list["Plan"]]
     fusions: Sequence[Fusion]
     misses: Sequence[Miss]
     jaxpr: Any = None

@@ -32,8 +32,8 @@ FUSIBLE = ELEMENTWISE | ANNOTATIONS | LAYOUT | MOVES | {"iota"}
 
 # They magnify an operand's error by its condition number, or are undefined a rounding error past 1.
 ILL_CONDITIONED = frozenset(
-    """acos acosh asin atanh cholesky cholesky_update custom_linear_solve eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr
-    schur svd triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
+    """acos acosh asin atanh cholesky cholesky_update custom_linear_solve eig eigh geqp3 geqrf hessenberg
+    householder_product lu ormqr qr schur svd triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
 )
 
 # They turn an operand's absolute error into a relative one, or into another choice.

@@ -19,7 +19,7 @@ from mpjax._transform.flatten import flatten
 from mpjax._transform.graph import Graph
 from mpjax._transform.plan import Plan, Site, make_plan
 from mpjax._transform.primitives import flops
-from mpjax._transform.product import F32
+from mpjax._transform.rounding import F32
 
 # Below this many operations a float32 product is not worth a warning.
 _LARGE_FLOPS = 2**24
@@ -68,7 +68,7 @@ def plan_call(
         named: Whether decisions carry their scopes and paths even if `keep` is empty.
         observer: Runs each step; see `Site`.
     """
-    templates, demands = [], []
+    templates, demands = list[Template](), list[Demand]()
 
     def traced(*arrays: Any) -> Sequence[Any]:
         main, auxiliary = fun(*arrays)
@@ -104,12 +104,12 @@ def _check_keep(plan: Plan) -> None:
     unused = [pattern for pattern in plan.site.policy.keep if not any(pattern in d.kept_by for d in decisions)]
     if unused:
         names = list(dict.fromkeys(name for d in decisions for name in (*d.paths, d.scope) if name))
-        near = [name for name in names if re.search(unused[0].strip(), name, re.IGNORECASE)]
+        near = [name for name in names if re.search(unused[0].strip(), name, re.IGNORECASE)] or names
         raise ValueError(
             f"Policy: keep={unused[0]!r} matches no matmul or convolution of this function. Patterns are searched in "
-            f"each product's name scope and in the path of its parameter, here: {', '.join((near or names)[:8]) or 'none'}"
-            f"{', ...' if len(near or names) > 8 else ''}. Correct or remove it; mpjax.explain lists every name. Other "
-            "operations, such as norms, already run in float32."
+            f"each product's name scope and in the path of its parameter, here: {', '.join(near[:8]) or 'none'}"
+            f"{', ...' * (len(near) > 8)}. Correct or remove it; mpjax.explain lists every name. Other operations, "
+            "such as norms, already run in float32."
         )
 
 

@@ -207,9 +207,9 @@ def test_warns_when_nothing_is_lowered():
 
 
 def test_float16_refuses_reverse_mode_without_a_scale():
-    with pytest.raises(ValueError, match="needs a loss scale.*scaled=True"):
+    with pytest.raises(ValueError, match=r"needs a loss scale.*scaled=True"):
         jax.grad(jax.jit(mpjax.autocast(loss, "f16")))(W, X)
-    with pytest.raises(ValueError, match="whole train step.*mpjax.train_step"):
+    with pytest.raises(ValueError, match=r"whole train step.*mpjax.train_step"):
         mpjax.autocast(jax.jit(jax.grad(loss)), "f16")(W, X)
     assert error(jax.grad(mpjax.autocast(loss, "f16", scaled=True))(W, X), jax.grad(loss)(W, X)) < TOLERANCE["f16"]
     assert error(jax.jacfwd(mpjax.autocast(loss, "f16"))(W, X), jax.grad(loss)(W, X)) < TOLERANCE["f16"]

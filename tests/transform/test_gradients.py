@@ -69,3 +69,22 @@ def test_modules_get_their_frameworks_gradients():
 def test_bad_calls(call, kind, message):
     with pytest.raises(kind, match=message):
         call()
+
+
+@pytest.mark.parametrize("scale", [None, 64.0])
+def test_the_loss_and_auxiliary_results_can_be_differentiated_again(scale):
+    def outer(inner):
+        return jax.grad(lambda w: sum(inner(w)[0]))(W)
+
+    def fun(w):
+        return loss(w, X), (X @ w).std()
+
+    found = outer(lambda w: mpjax.value_and_grad(fun, has_aux=True)(w, loss_scale=scale))
+    assert error(found, outer(jax.value_and_grad(fun, has_aux=True))) < TOLERANCE["bf16"]
+
+
+def test_an_auxiliary_result_that_has_no_reverse_derivative():
+    def fun(w):
+        return loss(w, X), jax.lax.while_loop(lambda y: y.max() > 1, lambda y: y / 2, jnp.tanh(X @ w) @ w * 9).max()
+
+    assert error(mpjax.value_and_grad(fun, has_aux=True)(W)[1], jax.grad(loss)(W, X)) < TOLERANCE["bf16"]

@@ -100,11 +100,11 @@ def test_accuracy_and_per_token_losses_come_along():
     def loss(p, y):
         z = logits(p)
         each = entropy(z, y)
-        return each.mean(), (each, (z.argmax(-1) == p["b"].argmax()).mean())
+        return each.mean(), (each, (z.argmax(-1) == p["b"].argmax()).mean(), each.sum())
 
     assert len(products(tuned(loss, has_aux=True), PARAMS, LABELS)) == 3
     assert largest(tuned(loss, has_aux=True), PARAMS, LABELS) < B * T * V
-    (_, (each, share)), _ = tuned(loss, "f16", has_aux=True)(PARAMS, LABELS)
+    (_, (each, share, _)), _ = tuned(loss, "f16", has_aux=True)(PARAMS, LABELS)
     expected = loss(PARAMS, LABELS)[1]
     assert error(each, expected[0]) < TOLERANCE["f16"]
     assert abs(share - expected[1]) < 3 / (B * T) < share

@@ -43,7 +43,7 @@ def fuse(
     fusions: list[Fusion] = []
     misses: list[Miss] = []
     for kernel, pattern in _PATTERNS.items():
-        found = []
+        found: list[Fusion] = []
         for step, products in pattern.candidates(graph, decisions):
             try:
                 if not enabled:

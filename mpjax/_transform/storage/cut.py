@@ -1,6 +1,6 @@
 """Chooses which forward values to save, as a minimum cut between what is costly to compute and what is needed."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 
 import numpy as np
 from jax.extend.core import Var
@@ -56,8 +56,6 @@ def choose_saved(
     used = _upstream(graph, needed, lambda var: node[var] in late)
     rebuilt = {graph.producer(var) for var in used if node[var] in late}
     saved = [var for var in used if graph.producer(var) not in rebuilt and var not in graph.constants]
-    siblings = [var for step in rebuilt for var in variables(step.invars)]  # type: ignore[union-attr]
-    assert set(siblings) <= set(used)
     return saved, [step for step in graph.steps if step in rebuilt]
 
 
@@ -76,14 +74,14 @@ def _cheap_steps(graph: Graph) -> set[Step]:
     return cheap
 
 
-def _upstream(graph: Graph, start: Sequence[Var], passes) -> list[Var]:
+def _upstream(graph: Graph, start: Sequence[Var], passes: Callable[[Var], bool]) -> list[Var]:
     """`start` and the operands of its producers, and so on through the values for which `passes` holds."""
     found = dict.fromkeys(start)
     pending = list(found)
     while pending:
         var = pending.pop()
-        if passes(var):
-            operands = [v for v in dict.fromkeys(variables(graph.producer(var).invars)) if v not in found]
+        if passes(var) and (step := graph.producer(var)):
+            operands = [v for v in dict.fromkeys(variables(step.invars)) if v not in found]
             found.update(dict.fromkeys(operands))
             pending.extend(operands)
     return list(found)

@@ -16,7 +16,8 @@ from mpjax._transform.kernels import rows
 from mpjax._transform.kernels.attention.masks import Term, replay
 from mpjax._transform.kernels.axes import Layout
 from mpjax._transform.kernels.formula import Formula, vary_alike
-from mpjax._transform.product import headroom, rounded_einsum
+from mpjax._transform.product import rounded_einsum
+from mpjax._transform.rounding import headroom
 
 # Shorter attention gains nothing from this form. More blocks would skip more, but each is compiled apart.
 MIN_LENGTH = 256
@@ -76,8 +77,8 @@ def attend(layouts: Sequence[Layout], spec: Spec, half: Any, *args: Any) -> list
         top, total = rows.softmax_statistics(jax.lax.stop_gradient(finish(jax.lax.optimization_barrier(stored))))
         exponentials = jnp.exp(finish(stored) - top)
         weights, _ = replay(spec.formula, spec.on_weights, given, exponentials)
-        operands = vary_alike(weights.astype(half), part(v, keys).astype(half))
-        weighted = rounded_einsum("...gts,...sh->...gth", *operands, half, jnp.float32)
+        weights, values = vary_alike(weights.astype(half), part(v, keys).astype(half))
+        weighted = rounded_einsum("...gts,...sh->...gth", weights, values, half, jnp.float32)
         return weighted / with_slope(exponentials.sum(-1, keepdims=True), total, 1.0)
 
     out = jnp.concatenate([block(*ranges) for ranges in spec.blocks], -2)

@@ -97,7 +97,8 @@ def on_each_shard(kernel: Callable[..., Any], config: Config, avals: Sequence[An
         if "t" not in places or not config.causal:
             return kernel(config, *args)
         # The kernel's own causal mask starts at the first query, so that of a later shard is written out.
-        (*args, given), length = args if has_bias else (*args, 0), args[0].shape[-4]
+        args, given = (args[:-1], args[-1]) if has_bias else (args, 0)
+        length = args[0].shape[-4]
         visible = _band(config, jnp.arange(length) + places["t"] * length, args[1].shape[-3])
         hiding = jnp.where(jnp.expand_dims(visible, range(args[0].ndim - 2)), given, floor(args[0].dtype))
         return kernel(config._replace(causal=False, window=None), *args, hiding.astype(jnp.float32))
@@ -134,7 +135,7 @@ def _define(name: str, types: Callable[..., Any], plain: Callable[..., Any], fus
         return (fused if cudnn.can_run(config, args) else plain)(config, *args)
 
     def lower(context: Any, *args: Any, config: Config, cuda: bool) -> Any:
-        run = functools.partial(plain, config)
+        run: Callable[..., Any] = functools.partial(plain, config)
         if cuda and cudnn.can_run(config, context.avals_in):
             if not internals.is_partitioned(context):
                 run = functools.partial(fused, config)

@@ -28,9 +28,10 @@ def attend(layouts: Sequence[Layout], mask: Mask, half: Any, *args: Any) -> list
         q = q * _like_queries(factor) if term.kind == "mul" else q / _like_queries(factor)
     config = flash.Config(mask.scale, mask.causal, mask.window)
 
-    def kernel(q: Any, *bias: Any, silent: Any = None) -> jax.Array:
-        *qkv, bias_in = vary_alike(q, k, v, *bias) if bias else (*vary_alike(q, k, v), None)
-        return _attention(config, *(x.astype(half) for x in qkv), bias_in, silent).astype(jnp.float32)
+    def kernel(q: Any, bias: Any = None, silent: Any = None) -> jax.Array:
+        operands = vary_alike(q, k, v, *([] if bias is None else [bias]))
+        rounded = [x.astype(half) for x in operands[:3]]
+        return _attention(config, *rounded, None if bias is None else operands[3], silent).astype(jnp.float32)
 
     if not mask.terms:
         return [layouts[3](kernel(q))]

@@ -14,7 +14,7 @@ from mpjax._transform.kernels.formula import Formula
 # An offset this large hides a key. In a row that holds nothing else, float32 rounds the scores away beside it.
 SWAMPS = 1e7
 
-_ARITHMETIC = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide}
+_ARITHMETIC: dict[str, Any] = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide}
 
 
 class Term(NamedTuple):

@@ -17,7 +17,8 @@ from mpjax._transform.graph import Graph
 from mpjax._transform.kernels.axes import Layout
 from mpjax._transform.kernels.formula import Formula, vary_alike
 from mpjax._transform.kernels.loss.weighted_sum import run_tail
-from mpjax._transform.product import headroom, rounded_einsum
+from mpjax._transform.product import rounded_einsum
+from mpjax._transform.rounding import headroom
 from mpjax._transform.subsets import pick, put
 
 # The formula's first op is the logits. Among the kernel's inputs, which are keyed by op, the others stand for it:

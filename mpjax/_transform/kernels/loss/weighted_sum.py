@@ -6,10 +6,13 @@ from typing import Any
 import jax
 from jax.extend.core import Var
 
-from mpjax._transform.graph import Graph, Step, as_written, evaluate, variables
+from mpjax._transform.graph import Atom, Graph, Step, as_written, evaluate, variables
 from mpjax._transform.kernels.axes import only_moves_axes
 from mpjax._transform.kernels.formula import portable
 from mpjax._transform.primitives import LAYOUT, MOVES
+
+# The name on the results beside the loss. Only a caller who differentiates again needs their derivatives.
+AUXILIARY = "mpjax.auxiliary"
 
 
 def downstream(graph: Graph, start: Iterable[Var]) -> set[Var]:
@@ -21,16 +24,16 @@ def downstream(graph: Graph, start: Iterable[Var]) -> set[Var]:
     return found
 
 
-def find_weighted_sum(graph: Graph, terms: Sequence[Var], smooth: Set[Var], tainted: Set[Var]) -> Graph | None:
+def find_weighted_sum(graph: Graph, terms: Sequence[Atom], smooth: Set[Var], tainted: Set[Var]) -> Graph | None:
     """The graph from `terms`, and values outside `tainted`, to the last scalar that is affine in the `smooth` ones."""
     affine, steps = {var for var in terms if var in smooth}, []
     for step in graph.steps:
         operands = [isinstance(atom, Var) and atom in tainted for atom in step.invars]
-        if any(operands) and affine.issuperset(tainted.intersection(variables(step.invars))):  # type: ignore[attr-defined]
-            if len(step.outvars) == 1 and step.outvars[0] not in terms and _is_affine(step, operands):
-                affine.add(step.outvars[0])
-                steps.append(step)
-    differentiable = set(graph.returned)
+        follows = any(operands) and all(var in affine for var in variables(step.invars) if var in tainted)
+        if follows and len(step.outvars) == 1 and step.outvars[0] not in terms and _is_affine(step, operands):
+            affine.add(step.outvars[0])
+            steps.append(step)
+    differentiable = {var for var in graph.returned if not _is_auxiliary(graph.producer(var, "name"))}
     for step in reversed(graph.steps):
         if step.primitive.name != "stop_gradient" and not differentiable.isdisjoint(step.outvars):
             differentiable.update(variables(step.invars))
@@ -54,6 +57,10 @@ def run_tail(tail: Graph, args: Sequence[Any]) -> list[Any]:
             return as_written(step.replace(params=dict(portable(step.params))), operands)
 
     return evaluate(tail, args, run)
+
+
+def _is_auxiliary(naming: Step | None) -> bool:
+    return naming is not None and naming.params["name"] == AUXILIARY
 
 
 def _is_affine(step: Step, operands: Sequence[bool]) -> bool:
