@@ -10,7 +10,7 @@ from tests.transform.helpers import TOLERANCE, error, normal
 
 diffrax = pytest.importorskip("diffrax")
 
-PARAMS, START = (normal(0, 8, 16, scale=0.3), normal(1, 16, 8, scale=0.3)), normal(2, 8)
+PARAMS, START = (normal(0, 8, 16, scale=0.3), normal(1, 16, 8, scale=0.3)), normal(2, 6, 8)
 
 
 def solve(params, start, solver, step=0.25, **options):
