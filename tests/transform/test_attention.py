@@ -152,6 +152,7 @@ def with_scores(p, valid):
 NEARLY = {
     "soft cap": (by_hand(lambda s, p, m: jnp.tanh(s)), "tanh"),
     "shallow fill": (by_hand(lambda s, p, m: jnp.where(m, s, -3.0)), "not low enough"),
+    "replaced and added": (by_hand(lambda s, p, m: jnp.where(CAUSAL, s, -1e9) + (1.0 - m) * -1e9), "have added"),
     "gated keys": (by_hand(lambda s, p, m: s * m), "differs from key to key"),
     "over queries": (weighted(lambda s: jax.nn.softmax(s, 2)), "different axes"),
     "over heads": (weighted(lambda s: jax.nn.softmax(s, 1)), "different axes"),

@@ -84,6 +84,11 @@ def classify(formula: Formula, terms: Sequence[Term], known: Sequence[Any], size
             fills.add(fill := term.number * math.prod(t.number for t in terms[i:] if t.kind == "scale"))
             if not fill <= -SWAMPS:
                 raise Mismatch(f"masked scores become {fill:g}, which is not low enough to hide them")
+    added = formula.needs([term.op for term in terms if term.kind in ("add", "sub")])
+    numbers = [c for (op, _, layout), c in zip(formula.inputs, known) if c and op in added and not layout.split]
+    if fills and any(-abs(float(constants.value_of(number).item())) in fills for number in numbers):  # type: ignore[union-attr]
+        # In a fully masked row the two kinds would tie, and only the added ones have a derivative.
+        raise Mismatch("some scores are replaced by a number that others have added to them")
     mask = Mask(formula, scale, factors, terms, flat_rows=bool(terms))
 
     unknown = {op for (op, _, _), constant in zip(formula.inputs, known) if constant is None}
