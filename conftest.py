@@ -8,6 +8,12 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 
 
+@pytest.fixture(autouse=True)
+def wide_terminal(monkeypatch):
+    """Reports wrap to the terminal's width."""
+    monkeypatch.setenv("COLUMNS", "240")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA card")

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy
 from mpjax._transform.arguments import Call, separate, unbind
 from mpjax._transform.program import Program, plan_call
 from mpjax._transform.subsets import pick
+from mpjax._transform.unscaled import scaled
 
 Argnums = int | Sequence[int] | None
 
@@ -47,9 +49,14 @@ class Subject:
 
     def plan(self, policy: Policy, observer: Callable[..., Sequence[Any]] | None = None) -> Program:
         """The program that `value_and_grad` would run. It returns the main result and the auxiliary ones."""
-        return plan_call(
-            self.results, self.call.arrays, self.call.paths, policy, fuse=True, named=True, observer=observer
-        )
+
+        def results(*arrays: Any) -> tuple[Any, Any]:
+            main, others = self.results(*arrays)
+            # A float16 step has its scale in the program. An observer scales the cotangent instead.
+            has_scale = policy.half == np.float16 and observer is None and is_loss(main)
+            return scaled(main, np.float32(1)) if has_scale else main, others
+
+        return plan_call(results, self.call.arrays, self.call.paths, policy, fuse=True, named=True, observer=observer)
 
     def results(self, *arrays: Any) -> tuple[Any, Any]:
         """The loss, or the whole result if there is none; and `(aux, changed NNX variables)`."""

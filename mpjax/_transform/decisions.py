@@ -32,7 +32,7 @@ class Reason(enum.Enum):
     OTHER_TYPE = "not a float32 product"
     TINY = f"sums {_TINY_DEPTH} terms or fewer"
     HIGHEST = "asks for its own precision (precision= or jax.default_matmul_precision)"
-    SOLVER = "feeds a decomposition, a solve, an integer or a loop's tolerance test"
+    SOLVER = "feeds a decomposition, a solve, an integer or a tolerance test"
     TOLERANCE = "inside a loop that tests a tolerance"
     KEEP = "matches keep="
     FULL_PRECISION = "under full_precision"

@@ -279,13 +279,15 @@ def test_overflow_on_one_of_several_devices(kind):
     assert report.fault.layer == "a" and report.suggestion.policy.keep == ("a",)
 
 
-def test_a_chunked_loss_is_not_said_to_underflow():
+def test_a_chunked_loss_that_underflows_is_mended():
     def loss(p, x, labels):
         return 1e-4 * optax.softmax_cross_entropy_with_integer_labels(x @ p["head"], labels).mean()
 
     args = {"head": normal(1, 16, 1024) / 4}, normal(0, 1024, 16), np.arange(1024)
-    assert mpjax.audit(loss, "f16")(*args).ok
-    assert gradient_error(loss, "f16", 1, *args) < 0.01
+    report = mpjax.audit(loss, "f16")(*args)
+    assert not report.ok and gradient_error(loss, "f16", 1, *args) > 0.1
+    assert gradient_error(loss, report.suggestion.policy, report.suggestion.loss_scale, *args) < 0.01
+    assert "one pass" in mpjax.explain(loss, "f16")(*args).kernels[0].detail
     assert mpjax.audit(loss, mpjax.Policy("f16", fuse=False))(*args).underflows
 
 

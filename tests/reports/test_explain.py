@@ -142,12 +142,12 @@ def test_nnx_and_equinox_modules():
 
 def test_convolutions_and_fp8():
     def fun(p, x):
-        return jnp.tanh(jax.lax.conv(x, p["conv"], (1, 1), "SAME").reshape(512, 512) @ p["big"]) @ p["small"]
+        return jnp.tanh(jax.lax.conv(x, p["conv"], (1, 1), "SAME").reshape(2048, 2048) @ p["big"]) @ p["small"]
 
-    params = {"conv": shaped(8, 4, 3, 3), "big": shaped(512, 512), "small": shaped(512, 8)}
-    products = mpjax.explain(fun, "fp8")(params, shaped(512, 4, 8, 8)).products
+    params = {"conv": shaped(8, 4, 3, 3), "big": shaped(2048, 2048), "small": shaped(2048, 8)}
+    products = mpjax.explain(fun, "fp8")(params, shaped(8192, 4, 8, 8)).products
     assert [(p.operation, p.dtype) for p in products] == [("conv", "bf16"), ("matmul", "fp8"), ("matmul", "bf16")]
-    assert products[0].flops == 2 * 512 * 8 * 8 * 8 * 4 * 9
+    assert products[0].flops == 2 * 8192 * 8 * 8 * 8 * 4 * 9
 
 
 def test_plain_data():

@@ -41,7 +41,7 @@ def test_zeros_stay_zero_and_infinity_is_not_hidden(any_size):
 
 
 @pytest.mark.parametrize(
-    ("shape", "used"), [((4096, 1024, 2048), True), ((4096, 256, 256), False), ((4096, 1000, 2048), False)]
+    ("shape", "used"), [((4096, 2048, 2048), True), ((4096, 256, 256), False), ((4096, 2040, 2048), False)]
 )
 def test_only_large_aligned_matmuls_use_it(shape, used):
     x, w = (jax.ShapeDtypeStruct(dims, jnp.float32) for dims in (shape[:2], shape[1:]))
