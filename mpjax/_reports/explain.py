@@ -155,7 +155,7 @@ def explain(
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
         subject = Subject("explain", fun, args, kwargs, argnums, has_aux)
-        program = subject.plan(settled)
+        program = subject.plan(settled, with_scale=True)
         outline = Outline(program.plan, subject.weight_paths)
         products = outline.products
         return Explanation(

@@ -110,10 +110,8 @@ class Mender:
 
     def _scale_for(self, policy: Policy, given: float | None) -> float:
         """The user's scale, or else the usual one, moved into the window that suits this call."""
-        layers = self._bench.layers(policy)
-        if not (limits := ranges.scale_limits(layers)):
-            hidden = policy.half == F16 and any(e.product.kernel and e.decision.rounding for e, _ in layers)
-            return _DEFAULT_SCALE if hidden else given or 1.0  # a kernel's own cotangents cannot be watched
+        if not (limits := ranges.scale_limits(self._bench.layers(policy))):
+            return given or 1.0
         low, high = limits
         if given and low <= given <= high:
             return given

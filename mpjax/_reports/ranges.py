@@ -21,8 +21,6 @@ def in_float16(entry: Entry, spectra: Spectra, backward: bool) -> list[Spectrum]
         return []
     if not backward:
         return list(spectra.values[: 3 if rounding.result == F16 and not kernel else 2])
-    if kernel == "cross-entropy":  # the cotangent that it rounds, that of the logits, never leaves it
-        return []
     return [spectrum for spectrum, half in zip(spectra.cotangents, (*rounding.half_gradients, True)) if half]
 
 

@@ -47,13 +47,17 @@ class Subject:
             raise TypeError(f"{caller}: argnums={argnums!r} must count among the {len(args)} positional arguments.")
         self.weights = self._floating([1 + i % len(args) for i in numbers])
 
-    def plan(self, policy: Policy, observer: Callable[..., Sequence[Any]] | None = None) -> Program:
-        """The program that `value_and_grad` would run. It returns the main result and the auxiliary ones."""
+    def plan(
+        self, policy: Policy, observer: Callable[..., Sequence[Any]] | None = None, *, with_scale: bool = False
+    ) -> Program:
+        """The program that `value_and_grad` would run. It returns the main result and the auxiliary ones.
+
+        A float16 step has its loss scale in the program, as `with_scale` does. A trial scales the cotangent instead.
+        """
 
         def results(*arrays: Any) -> tuple[Any, Any]:
             main, others = self.results(*arrays)
-            # A float16 step has its scale in the program. An observer scales the cotangent instead.
-            has_scale = policy.half == np.float16 and observer is None and is_loss(main)
+            has_scale = with_scale and policy.half == np.float16 and is_loss(main)
             return scaled(main, np.float32(1)) if has_scale else main, others
 
         return plan_call(results, self.call.arrays, self.call.paths, policy, fuse=True, named=True, observer=observer)

@@ -285,7 +285,7 @@ def test_a_chunked_loss_that_underflows_is_mended():
 
     args = {"head": normal(1, 16, 1024) / 4}, normal(0, 1024, 16), np.arange(1024)
     report = mpjax.audit(loss, "f16")(*args)
-    assert not report.ok and gradient_error(loss, "f16", 1, *args) > 0.1
+    assert report.underflows and gradient_error(loss, "f16", 1, *args) > 0.1
     assert gradient_error(loss, report.suggestion.policy, report.suggestion.loss_scale, *args) < 0.01
     assert "one pass" in mpjax.explain(loss, "f16")(*args).kernels[0].detail
     assert mpjax.audit(loss, mpjax.Policy("f16", fuse=False))(*args).underflows
