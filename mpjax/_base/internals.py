@@ -1,10 +1,11 @@
 """Every private or version-dependent part of JAX that mpjax touches."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import dispatch, effects
+from jax._src import effects
 from jax._src.ad_util import stop_gradient_p
 from jax._src.core import NamedAxisEffect
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
@@ -84,9 +85,24 @@ def _is_own_rule(eqn: Any, *sources: str) -> bool:
     return is_call and open_jaxpr(eqn.params["call_jaxpr"])[0].debug_info.func_src_info.startswith(sources)
 
 
-def knows_devices(context: Any) -> bool:
-    """Whether the lowering has its devices. It does not under `jax.export`, nor inside a `shard_map`."""
-    return getattr(context.module_context.axis_context, "device_assignment", None) is not None
+def for_custom_partitioning(context: Any) -> Any | None:
+    """A lowering context in which `custom_partitioning` works. There is none in an export or a partial `shard_map`.
+
+    It wants a mesh of devices, only to name the ways in which an array is divided. JAX supplies one for primitives
+    that ask, but then refuses them on an abstract mesh. So one device stands in for all, and where tracing saw no
+    mesh, axes of size two spell any layout of a power of two.
+    """
+    module, mesh = context.module_context, context.avals_in[0].sharding.mesh
+    count = getattr(module.axis_context, "num_devices", 0)
+    if mesh.empty:
+        twos = range(count.bit_length() - 1)
+        mesh = jax.sharding.AbstractMesh((2,) * len(twos), tuple(f"half{i}" for i in twos))
+    if not count or mesh.size != count or module.lowering_parameters.for_export:
+        return None
+    axes = dataclasses.replace(
+        module.axis_context, device_assignment=(jax.local_devices()[0],) * count, abstract_mesh=mesh
+    )
+    return context.replace(module_context=module.replace(axis_context=axes))
 
 
 def stop_gradient_step(eqn: Any, operand: Any, result: Any) -> JaxprEqn:
@@ -111,11 +127,6 @@ def share_sharding(group: int, *values: Any) -> None:
     """In a lowering rule, tells the partitioner to lay `values` out alike."""
     for value in values:
         sdy.sharding_group(value, group)
-
-
-def lower_with_devices(primitive: Primitive) -> None:
-    """Has JAX tell the lowering which devices a program with `primitive` runs on, as custom partitioning needs."""
-    dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
 def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:

@@ -10,9 +10,15 @@ from jax.interpreters import mlir
 from mpjax._base import internals
 from mpjax._transform import fp8
 from mpjax._transform.rounding import Rounding, Stock, headroom
+from mpjax._transform.sharded import per_shard
 
 
 def lower_product(context: Any, *args: Any, stock: Stock, rounding: Rounding, platform: str | None) -> Any:
+    """The lowering rule of a rounded product."""
+    is_kernel_gradient = rounding.of_kernel and dict(stock.params).get("feature_group_count") == 1
+    sums_across_cards = platform == "cuda" and is_kernel_gradient and internals.is_partitioned(context)
+    partitioning = sums_across_cards and internals.for_custom_partitioning(context)
+
     def compute(a: Any, b: Any, *rest: Any) -> jax.Array:
         if rounding.fp8 and fp8.is_available(platform == "cuda"):
             a, b = fp8.rounded(a, b, rest, rounding)
@@ -21,13 +27,15 @@ def lower_product(context: Any, *args: Any, stock: Stock, rounding: Rounding, pl
                 precision = (jax.lax.Precision.HIGHEST,) * 2 if rounding.backward else None
                 return stock(a, b, precision=precision, preferred_element_type=rounding.result)
         a, rest = a.astype(rounding.half), () if rounding.fp8 else rest
+        if partitioning:
+            return _kernel_gradient(stock, rounding.result, a, b.astype(rounding.half))
         if platform == "cuda":
             return _on_cuda(stock, rounding, internals.is_partitioned(context), a, b, *rest)
         if platform == "cpu" and stock.primitive.name == "dot_general" and rounding.result != rounding.half:
             return _wide_dot_on_cpu(stock, rounding.result, a, b.astype(rounding.half))
         return stock(a, b.astype(rounding.half), *rest, preferred_element_type=rounding.result)
 
-    return mlir.lower_fun(compute, multiple_results=False)(context, *args)
+    return mlir.lower_fun(compute, multiple_results=False)(partitioning or context, *args)
 
 
 def _wide_dot_on_cpu(stock: Stock, result: np.dtype, a: Any, b: Any) -> jax.Array:
@@ -55,3 +63,11 @@ def _on_cuda(stock: Stock, rounding: Rounding, partitioned: bool, a: Any, b: Any
     # Under tensor parallelism a float32 result would double the traffic between cards.
     emitted = half if rounding.accumulates and partitioned else result
     return stock(a, b, *rest, preferred_element_type=emitted).astype(result)
+
+
+def _kernel_gradient(stock: Stock, result: np.dtype, a: Any, b: Any) -> jax.Array:
+    """A convolution's weight gradient, made on each card's examples. XLA would sum cuDNN's half results in half."""
+    specs = dict(stock.params)["dimension_numbers"]
+    labels = [["batch" if i == spec[1] else f"{name}{i}" for i in range(a.ndim)] for name, spec in zip("ab", specs)]
+    results = [[f"c{i}" for i in range(a.ndim)]]
+    return per_shard(lambda a, b, places=(): [stock(a, b).astype(result)], labels, results, ["batch"], {})(a, b)[0]

@@ -80,7 +80,7 @@ def _transpose(cotangent: Any, *operands: Any, stock: Stock, rounding: Rounding)
     side = 0 if ad.is_undefined_primal(operands[0]) else 1
     aval, known = operands[side].aval, jnp.asarray(operands[1 - side]).astype(rounding.half)
     result = rounding.half if rounding.half_gradients[side] else np.dtype(aval.dtype)
-    backward, rest = Rounding(rounding.half, result, backward=True), operands[2:]
+    backward, rest = Rounding(rounding.half, result, backward=True, of_kernel=side == 1), operands[2:]
     magnitudes: list[Any] = []
     if rounding.fp8:  # a dot's transposes both take the cotangent first
         formats, measured = (fp8.GRADIENT, fp8.FORWARD), (False, rounding.measured[1 - side])

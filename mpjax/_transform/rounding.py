@@ -32,6 +32,7 @@ class Rounding:
             linear program cannot measure a tangent or cotangent, so the lowering does.
         backward: Whether the product belongs to the backward pass.
         accumulates: Whether the result is float32 only so that the kernel can add it to a residual stream.
+        of_kernel: Whether it gives the gradient of its forward product's second operand.
     """
 
     half: np.dtype
@@ -41,6 +42,7 @@ class Rounding:
     measured: tuple[bool, ...] = (True, True)
     backward: bool = False
     accumulates: bool = False
+    of_kernel: bool = False
 
     def __repr__(self) -> str:
         return f"{'fp8' if self.fp8 else short_name(self.half)}->{short_name(self.result)}"

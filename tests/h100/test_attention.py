@@ -176,3 +176,13 @@ def test_near_misses_compile_in_half(attend):
     plan = h100.plan(mpjax.value_and_grad(loss_of(functools.partial(layer, attend))), *shapes("causal"))
     assert attention_calls(plan) == (0, 0)
     assert plan.flops("matmul bf16") == plan.flops("matmul") > 0
+
+
+def test_a_mesh_that_is_named_only_in_in_shardings():
+    mesh = mesh_of(data=4, model=2)
+    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), (BY_HEAD, *BY_ROW[1:]))
+    plan = h100.plan_placed(
+        mpjax.value_and_grad(loss_of(block_of("causal"))), *shapes("causal"), in_shardings=shardings
+    )
+    assert attention_calls(plan) == (1, 1)
+    assert not transfers(plan, GATHERS)

@@ -4,11 +4,13 @@ import collections
 import re
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import mpjax
 from benchmarks.steps import h100
 from tests.gpu import helpers, programs
+from tests.h100.reading import GATHERS, SUMS, mesh_of, plan_on, transfers
 
 pytestmark = pytest.mark.h100
 
@@ -50,3 +52,19 @@ def test_convolutions_reach_cudnn_in_half(name, policy):
     loss, arrays = programs.convolution(name)
     plan = h100.plan(helpers.value_and_grad(loss, policy), arrays)
     assert [k.kind for k in plan.kernels if k.kind.startswith("conv")] == [f"conv {policy}"] * 3
+
+
+@pytest.mark.parametrize("explicit", [False, True], ids=["automatic", "explicit"])
+@pytest.mark.parametrize("groups", [1, 64], ids=["dense", "depthwise"])
+def test_convolutions_sum_their_weight_gradients_across_cards_in_float32(explicit, groups):
+    def loss(kernel, x):
+        for _ in range(2):
+            layout = ("NHWC", "HWIO", "NHWC")
+            x = jnp.tanh(jax.lax.conv_general_dilated(x, kernel, (2, 2), "SAME", None, None, layout, groups))
+        return x.mean()
+
+    args = jax.ShapeDtypeStruct((3, 3, 64 // groups, 64), "float32"), jax.ShapeDtypeStruct((16, 32, 32, 64), "float32")
+    plan = plan_on(mesh_of(explicit, data=8), mpjax.value_and_grad(loss), args, (jax.P(), jax.P("data")))
+    assert {transfer.dtype for transfer in transfers(plan, SUMS)} == {"f32"}
+    assert not transfers(plan, GATHERS)
+    assert plan.flops("conv bf16") == plan.flops("conv") > 0

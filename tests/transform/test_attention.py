@@ -315,3 +315,11 @@ def test_a_mask_that_is_changed_in_place():
     assert set(fusions(loss, INPUTS["q"])) == {"causal"}
     mask[:] = True
     assert error(mpjax.value_and_grad(loss)(INPUTS["q"]), jax.value_and_grad(loss)(INPUTS["q"])) < TOLERANCE["bf16"]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_export_on_an_abstract_mesh(platform):
+    rows = jax.NamedSharding(jax.sharding.AbstractMesh((2,), ("b",), (jax.sharding.AxisType.Auto,)), jax.P("b"))
+    inputs = {name: jax.ShapeDtypeStruct((B, T, N, H), jnp.float32, sharding=rows) for name in "qkv"}
+    gradient = jax.jit(mpjax.value_and_grad(lambda p: nn.dot_product_attention(*p.values()).var()))
+    assert jax.export.export(gradient, platforms=[platform])(inputs).nr_devices == 2

@@ -139,8 +139,8 @@ def _define(name: str, types: Callable[..., Any], plain: Callable[..., Any], fus
         if cuda and cudnn.can_run(config, context.avals_in):
             if not internals.is_partitioned(context):
                 run = functools.partial(fused, config)
-            elif internals.knows_devices(context):
-                run = on_each_shard(best, config, context.avals_in)
+            elif partitioning := internals.for_custom_partitioning(context):
+                run, context = on_each_shard(best, config, context.avals_in), partitioning
         return mlir.lower_fun(run)(context, *args)
 
     compiled = jax.jit(primitive.bind, static_argnames="config")
@@ -148,7 +148,6 @@ def _define(name: str, types: Callable[..., Any], plain: Callable[..., Any], fus
     primitive.def_abstract_eval(types)
     ad.primitive_jvps[primitive] = jvp
     internals.define_batching(primitive, batch)
-    internals.lower_with_devices(primitive)
     mlir.register_lowering(primitive, functools.partial(lower, cuda=False))
     mlir.register_lowering(primitive, functools.partial(lower, cuda=True), platform="cuda")
     return primitive
