@@ -95,6 +95,10 @@ def check_callable(caller: str, fun: Any) -> None:
     """Raises unless `fun` can be called."""
     if not callable(fun):
         raise TypeError(f"{caller}: expected a function, but got {type(fun).__name__}. Pass one, such as model.apply.")
+    if isinstance(fun, type):  # wrapping its constructor would silently change nothing
+        raise TypeError(
+            f"{caller}: expected a function, but got the class {fun.__name__}. Pass an instance or a method."
+        )
 
 
 def wraps(fun: Callable[..., Any]) -> Callable[..., Any]:

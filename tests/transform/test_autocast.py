@@ -150,6 +150,8 @@ def test_decorator_forms_and_output_type():
     assert mpjax.autocast(net).__name__ == "net"
     with pytest.raises(TypeError, match="expected a function, but got dict"):
         mpjax.autocast({})
+    with pytest.raises(TypeError, match="got the class Dense"):
+        mpjax.full_precision(nn.Dense)
 
 
 @pytest.mark.parametrize(
