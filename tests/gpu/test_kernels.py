@@ -71,7 +71,7 @@ def test_chunked_loss(name, policy):
 
 @pytest.mark.parametrize("magnitude", [1e-6, 1.0, 1e4])
 def test_fp8(magnitude):
-    weights, x = programs.mlp_inputs(1024, 1024)
+    weights, x = programs.mlp_inputs(2048, 2048)
     fast, args = mpjax.value_and_grad(programs.mlp, "fp8"), (weights, x * magnitude)
     assert_close(jax.jit(fast)(*args), in_float32(jax.value_and_grad(programs.mlp), *args), TOLERANCE["fp8"])
     calls = [call for call in helpers.library_calls(fast, *args) if call.endswith("$f8")]
