@@ -72,6 +72,8 @@ def test_chunked_loss(name, policy):
 @pytest.mark.parametrize("magnitude", [1e-6, 1.0, 1e4])
 def test_fp8(magnitude):
     weights, x = programs.mlp_inputs(2048, 2048)
+    # The hidden layer keeps its size. On huge values GELU is a ReLU, and the units that rounding switches dominate.
+    weights["up"] /= magnitude
     fast, args = mpjax.value_and_grad(programs.mlp, "fp8"), (weights, x * magnitude)
     assert_close(jax.jit(fast)(*args), in_float32(jax.value_and_grad(programs.mlp), *args), TOLERANCE["fp8"])
     calls = [call for call in helpers.library_calls(fast, *args) if call.endswith("$f8")]
