@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from mpjax._base.dtypes import F32
 from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy, as_policy
 from mpjax._transform import unscaled
@@ -13,7 +14,6 @@ from mpjax._transform.arguments import Call
 from mpjax._transform.demands import FULL_PRECISION_SCOPE
 from mpjax._transform.flatten import step_contents
 from mpjax._transform.program import plan_call, warn_if_nothing_is_lowered
-from mpjax._transform.rounding import F32
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -17,7 +17,7 @@ from mpjax._transform.subsets import of_some, pick
 
 Emit = Callable[..., Sequence[Any]]
 
-# A rule's products cannot be paired with the function's, so if the user or a solver kept one, all of them stay.
+# A backward rule's products cannot be paired with the function's, so if one of those was kept, they all stay.
 _CONTAGIOUS = (Reason.KEEP, Reason.SOLVER, Reason.TOLERANCE, Reason.FULL_PRECISION)
 
 

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mpjax._base.dtypes import F32
 from mpjax._base.internals import scopes
 from mpjax._base.policy import Policy
 from mpjax._transform import fp8
 from mpjax._transform.demands import FULL_PRECISION_SCOPE, Demand
 from mpjax._transform.facts import Facts
 from mpjax._transform.primitives import depth, dot_dimensions
-from mpjax._transform.rounding import F32, Rounding
+from mpjax._transform.rounding import Rounding
 
 AUTOCAST_SCOPE = "autocast"
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from jax.extend.core import Var
 
+from mpjax._base.dtypes import F32
 from mpjax._base.internals import is_relu
 from mpjax._transform import halves
 from mpjax._transform.decisions import Decision, frozen_by_scope
@@ -18,7 +19,6 @@ from mpjax._transform.facts import Facts
 from mpjax._transform.graph import Atom, Graph, Rewrite, Step, as_written
 from mpjax._transform.kernels.pooling import indexed_max_pool
 from mpjax._transform.primitives import size
-from mpjax._transform.rounding import F32
 from mpjax._transform.streams import is_deviation, norm_inputs, residual_sums
 
 Replacement = tuple[Callable[..., Any], Sequence[Atom]]

@@ -28,9 +28,9 @@ from mpjax._transform.subsets import put
 
 def rounded_product(stock: Stock, rounding: Rounding, *operands: Any) -> jax.Array:
     """`stock(*operands)` on rounded operands, with a result of type `rounding.result`."""
-    if rounding.fp8 and len(operands) == 2:
+    if rounding.fp8:
         operands = (*operands, *map(fp8.magnitude, operands))
-    return _TWINS[stock.primitive.name].bind(*operands, stock=stock, rounding=rounding)
+    return _bind(stock, rounding, *operands)
 
 
 def rounded_einsum(subscripts: str, a: Any, b: Any, half: Any, result: Any) -> jax.Array:

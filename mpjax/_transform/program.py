@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from mpjax._base.dtypes import F32
 from mpjax._base.policy import Policy
 from mpjax._transform.arguments import Template, separate
 from mpjax._transform.decisions import AUTOCAST_SCOPE, Reason
@@ -19,7 +20,6 @@ from mpjax._transform.flatten import flatten
 from mpjax._transform.graph import Graph
 from mpjax._transform.plan import Plan, Site, make_plan
 from mpjax._transform.primitives import flops
-from mpjax._transform.rounding import F32
 
 # Below this many operations a float32 product is not worth a warning.
 _LARGE_FLOPS = 2**24

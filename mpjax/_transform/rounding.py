@@ -11,8 +11,6 @@ from jax.extend.core import Primitive
 from mpjax._base.dtypes import short_name
 from mpjax._transform.graph import Step
 
-F32 = np.dtype(np.float32)
-
 
 def headroom(half: Any) -> float:
     """How many times too small to compute a half result that stands in for a float32 one, for the sake of range."""

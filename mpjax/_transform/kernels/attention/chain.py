@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpjax._base.dtypes import F32
 from mpjax._transform.constants import value_of
 from mpjax._transform.facts import Facts
 from mpjax._transform.graph import Atom, Graph, Step
@@ -13,7 +14,6 @@ from mpjax._transform.kernels.attention.masks import Term
 from mpjax._transform.kernels.axes import Axis, Mismatch, View, leaves
 from mpjax._transform.kernels.formula import Builder, portable
 from mpjax._transform.primitives import ELEMENTWISE, size
-from mpjax._transform.rounding import F32
 
 
 class Operand(NamedTuple):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from mpjax._base.dtypes import F32
 from mpjax._transform.decisions import Decision
 from mpjax._transform.facts import Facts
 from mpjax._transform.graph import Graph, Rewrite, Step
@@ -21,7 +22,6 @@ from mpjax._transform.kernels.attention.masks import Term
 from mpjax._transform.kernels.axes import Axis, Layout, Mismatch, View, extent, leaves
 from mpjax._transform.kernels.formula import Builder, Formula
 from mpjax._transform.primitives import FUSIBLE, size
-from mpjax._transform.rounding import F32
 
 
 def candidates(graph: Graph, decisions: dict[Step, Decision]) -> Iterator[tuple[Step, Sequence[Step]]]:

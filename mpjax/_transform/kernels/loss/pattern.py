@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from mpjax._base.dtypes import F32
 from mpjax._base.internals import scopes
 from mpjax._transform.decisions import Decision
 from mpjax._transform.facts import Facts
@@ -18,7 +19,6 @@ from mpjax._transform.kernels.loss import chunked
 from mpjax._transform.kernels.loss.region import Region
 from mpjax._transform.kernels.loss.weighted_sum import find_weighted_sum
 from mpjax._transform.primitives import FUSIBLE, size
-from mpjax._transform.rounding import F32
 from mpjax._transform.unscaled import SCALE_SCOPE
 
 # With fewer classes or logits than these, the plain path is as good.

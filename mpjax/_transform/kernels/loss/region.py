@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import Var
 
+from mpjax._base.dtypes import F32
 from mpjax._transform.constants import value_of
 from mpjax._transform.facts import Facts
 from mpjax._transform.graph import Atom, Graph, Step, variables
@@ -16,7 +17,6 @@ from mpjax._transform.kernels.axes import Mismatch, View, extent, leaves
 from mpjax._transform.kernels.formula import Builder, Op, portable
 from mpjax._transform.kernels.loss.weighted_sum import downstream
 from mpjax._transform.primitives import ELEMENTWISE, size
-from mpjax._transform.rounding import F32
 
 _REDUCTIONS = ("argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum")
 
