@@ -33,6 +33,11 @@ class Rewrite:
     primitive = REWRITE
     effects = ()
 
+    @classmethod
+    def of(cls, step: Step, apply: Callable[..., Sequence[Any]], invars: Sequence[Atom] | None = None) -> "Rewrite":
+        """In the place of `step`, and by default on its operands."""
+        return cls(apply, step.invars if invars is None else invars, step.outvars, step.source_info, step.ctx)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Graph:

@@ -4,6 +4,7 @@ Barriers stop XLA from undoing the casts.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -32,23 +33,53 @@ batching.defvectorized(_half_cotangent)
 mlir.register_lowering(_half_cotangent, lambda _, x, *, half: [x])
 
 
+def widened(x: Any) -> jax.Array:
+    """A cast from half to float32 that XLA can fuse, unlike one behind a barrier, but cannot see through."""
+    return _widened.bind(x)
+
+
+def narrowed(half: Any, x: Any) -> jax.Array:
+    """A cast to half whose transpose is `widened`, so that a sum can read a cotangent as it is being rounded."""
+    return _narrowed.bind(x, half=half)
+
+
+def _widen(x: Any) -> jax.Array:
+    negated = jax.lax.bitcast_convert_type(x, jnp.uint16) ^ jnp.uint16(0x8000)
+    return -jax.lax.bitcast_convert_type(negated, x.dtype).astype(jnp.float32)
+
+
+def _linear_cast(name: str, cast: Callable[..., Any], transpose: Callable[..., Any]) -> Primitive:
+    primitive = Primitive(name)
+    primitive.def_impl(cast)
+    primitive.def_abstract_eval(lambda x, half=jnp.float32: x.update(dtype=jnp.dtype(half), weak_type=False))
+    ad.deflinear2(primitive, lambda ct, x, **_: [None if isinstance(ct, ad.Zero) else transpose(ct, x.aval.dtype)])
+    batching.defvectorized(primitive)
+    mlir.register_lowering(primitive, mlir.lower_fun(cast, multiple_results=False))
+    return primitive
+
+
+_widened = _linear_cast("widened", _widen, lambda cotangent, half: cotangent.astype(half))
+_narrowed = _linear_cast("narrowed", lambda x, *, half: x.astype(half), lambda cotangent, _: widened(cotangent))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def biased(half: Any, x: jax.Array, bias: jax.Array) -> jax.Array:
+    """A float32 sum with a half cotangent, from which the same kernel sums the bias's gradient in float32."""
+    return x + bias
+
+
+@biased.defjvp
+def _biased_jvp(half: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    dx, dbias = jnp.broadcast_arrays(*tangents)
+    return biased(half, *primals), (dx.astype(half) + narrowed(half, dbias)).astype(dx.dtype)
+
+
 def copies(half: Any, count: int, x: Any) -> list[jax.Array]:
     """One rounded copy for several products, chained so that each backward kernel adds to the last one's result."""
     chain = [x.astype(half)]
     while len(chain) < count:
         chain.append(half_cotangent(half, chain[-1]))
     return chain
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def biased(half: Any, x: jax.Array, bias: jax.Array) -> jax.Array:
-    """A sum in the form that cuBLASLt adds before it rounds. The bias's gradient is still summed in float32."""
-    return (x.astype(half).reshape(-1, bias.size) + bias.astype(half).reshape(1, -1)).reshape(x.shape)
-
-
-@biased.defjvp
-def _biased_jvp(half: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return biased(half, *primals), (tangents[0] + tangents[1]).astype(half)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

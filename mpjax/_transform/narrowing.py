@@ -13,13 +13,17 @@ from jax.extend.core import Var
 
 from mpjax._base.dtypes import F32
 from mpjax._base.internals import is_relu
-from mpjax._transform import halves
+from mpjax._transform import epilogues, halves
+from mpjax._transform.activations import find_activation, is_tanh_gelu
 from mpjax._transform.decisions import Decision, frozen_by_scope
 from mpjax._transform.facts import Facts
-from mpjax._transform.graph import Atom, Graph, Rewrite, Step, as_written
+from mpjax._transform.graph import Atom, Graph, Rewrite, Step, as_written, evaluate
 from mpjax._transform.kernels.pooling import indexed_max_pool
-from mpjax._transform.primitives import size
+from mpjax._transform.primitives import LAYOUT, MOVES, size
 from mpjax._transform.streams import is_deviation, norm_inputs, residual_sums
+
+# After any other step XLA would store a costly part of the derivative, to spare the bias's gradient repeating it.
+_CHEAP_TO_TRANSPOSE = LAYOUT | MOVES | {"add", "mul"}
 
 Replacement = tuple[Callable[..., Any], Sequence[Atom]]
 
@@ -52,10 +56,12 @@ class _Narrower:
             yield from self._sharing_copies(step)
         elif self._is_flipped_kernel(step):
             flip = functools.partial(halves.flipped, self.half, step.params["dimensions"])
-            yield Rewrite(lambda kernel: [flip(kernel)], step.invars, step.outvars, step.source_info, step.ctx)
-        elif self._is_inner_activation(step) and (found := self._pool(step) or self._relu(step) or self._sum(step)):
+            yield Rewrite.of(step, lambda kernel: [flip(kernel)])
+        elif self._is_inner_activation(step) and (
+            found := self._pool(step) or self._epilogue(step) or self._relu(step) or self._sum(step)
+        ):
             fun, operands = found
-            yield Rewrite(lambda *args: [fun(*args).astype(F32)], operands, step.outvars, step.source_info, step.ctx)
+            yield Rewrite.of(step, lambda *args: [fun(*args).astype(F32)], operands)
         else:
             yield step
 
@@ -98,6 +104,40 @@ class _Narrower:
         narrowed = functools.partial(halves.half_cotangent, self.half)
         return (lambda x: narrowed(pool(narrowed(x))), step.invars) if pool else None
 
+    def _epilogue(self, step: Step) -> Replacement | None:
+        """An activation between two matmuls runs in the first, as does the bias before it."""
+        readers = self.graph.consumers(step.outvars[0])
+        if not all(reader in self.rounded and reader.primitive.name == "dot_general" for reader in readers):
+            return None
+        activation = find_activation(self.graph, step, lambda atom: bool(self._dense(atom)))
+        if activation is None:
+            return None
+        parts, scalars = self._dense(activation.inputs[0]), activation.inputs[1:]
+        activate: Callable[..., Any]
+        if len(activation.steps) == 1 and is_relu(step):
+            activate = epilogues.relu
+        elif is_tanh_gelu(activation, self.facts):
+            activate, scalars = epilogues.gelu, ()
+        elif len(parts) > 1:
+            activate = functools.partial(epilogues.activated, lambda *args: evaluate(activation, args)[0])
+        else:
+            return None
+
+        def run(x: Any, *rest: Any) -> Any:
+            x = epilogues.biased(self.half, x, rest[0]) if len(parts) > 1 else x.astype(self.half)
+            return activate(x, *rest[len(parts) - 1 :])
+
+        return run, [*parts, *scalars]
+
+    def _dense(self, atom: Atom) -> Sequence[Atom]:
+        """The half result of a matmul and perhaps a bias on its rows, if `atom` is that; else nothing."""
+        biasing = self.graph.producer(atom, "add")
+        x, *bias = parts = biasing.invars if biasing else [atom]
+        rounding = self.rounded.get(self.graph.producer(x, "dot_general"))
+        if not rounding or rounding.result != self.half or rounding.fp8 or x.aval.shape != atom.aval.shape:
+            return ()
+        return parts if not bias or (self.graph.only_consumer(x) and _is_row(bias[0], x)) else ()
+
     def _relu(self, step: Step) -> Replacement | None:
         """A skip connection reuses the rounded copy that a convolution reads."""
         readers = self.graph.consumers(step.outvars[0])
@@ -120,6 +160,8 @@ class _Narrower:
             and _is_row(second, result)
             and all(r in self.kernels and result not in r.invars[3:] for r in readers)
         ):
+            return functools.partial(epilogues.biased, self.half), step.invars
+        if is_bias and len(readers) == 1 and readers[0].primitive.name in _CHEAP_TO_TRANSPOSE:
             return functools.partial(halves.biased, self.half), step.invars
         # Only a stream that is normalised: in one that takes many small steps, rounding would swallow them.
         is_stream = (

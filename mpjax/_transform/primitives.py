@@ -13,9 +13,9 @@ PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general
 # Each result element depends on the operands' elements at the same position, and costs a few instructions.
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type cos cosh div
-    eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne
-    neg not one_minus_square or pow reduce_precision rem round rsqrt select_n sign sin sinh sqrt square stop_gradient
-    sub tan tanh xor""".split()  # noqa: SIM905
+    epilogue_gelu eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min
+    mul ne neg not one_minus_square or pow reduce_precision rem round rsqrt select_n sign sin sinh sqrt square
+    stop_gradient sub tan tanh widened xor""".split()  # noqa: SIM905
 )
 
 # The value and its derivative pass through unchanged.

@@ -139,3 +139,27 @@ def convolution(name):
     x = jax.random.normal(jax.random.key(0), shape)
     arrays = {"weights": conv.init(jax.random.key(1), spec, x), "x": x}
     return lambda arrays: jax.nn.softplus(conv.apply(spec, arrays["weights"], arrays["x"])).mean(), arrays
+
+
+ACTIVATIONS = {
+    "gelu": jax.nn.gelu,
+    "gelu_by_hand": lambda x: 0.5 * x * (1.0 + jnp.tanh(jnp.sqrt(2.0 / jnp.pi) * (x + 0.044715 * jnp.power(x, 3.0)))),
+    "gelu_factored": lambda x: x * (jnp.tanh(0.7978845608 * x * (1 + 0.044715 * x * x)) + 1) / 2,
+    "relu": jax.nn.relu,
+    "gelu_exact": lambda x: jax.nn.gelu(x, approximate=False),
+    "nearly_gelu": lambda x: 0.5 * x * (1 + jnp.tanh(0.7978845608 * (x + 0.04 * x**3))),
+    "silu": jax.nn.silu,
+}
+
+
+def feed_forward(name, rows=(4, 64), width=128):
+    """A loss through a biased matmul, an activation and another matmul, and its argument."""
+    shapes = {"x": (*rows, width), "up": (width, 4 * width), "bias": (4 * width,), "down": (4 * width, width)}
+    keys = jax.random.split(jax.random.key(0), 4)
+    arrays = {name: jax.random.normal(key, shape) for key, (name, shape) in zip(keys, shapes.items())}
+
+    def loss(arrays):
+        hidden = arrays["x"] * width**-0.5 @ arrays["up"] + arrays["bias"]
+        return jnp.mean((ACTIVATIONS[name](hidden) @ arrays["down"]) ** 2) / width
+
+    return loss, arrays

@@ -40,7 +40,7 @@ def test_attention(name, policy):
         helpers.assert_cudnn_attention(policy, fast, *args)
 
 
-@pytest.mark.parametrize("name", ["causal", "padded", "learned_bias"])
+@pytest.mark.parametrize("name", ["causal", "padded", "learned_bias", "unmasked", "cross"])
 @pytest.mark.parametrize(("length", "size"), [(77, 64), (128, 20), (200, 72), (128, 256)])
 def test_attention_of_awkward_shapes(name, length, size):
     loss, args = attention_loss(name), programs.attention_inputs(name, batch=3, length=length, size=size)
@@ -67,6 +67,14 @@ def test_chunked_loss(name, policy):
     assert_close(grads, true_grads, TOLERANCE[policy])
     text = helpers.compiled_text(fast, *args)
     assert not [shape for shape in ("[4,250,4003]", "[1000,4003]", "[4003,1000]") if shape in text]
+
+
+@halves
+@pytest.mark.parametrize("name", programs.ACTIVATIONS)
+def test_activation_between_matmuls(name, policy):
+    loss, arrays = programs.feed_forward(name)
+    found = jax.jit(helpers.value_and_grad(loss, policy))(arrays)
+    assert_close(found, in_float32(jax.value_and_grad(loss), arrays), TOLERANCE[policy])
 
 
 @pytest.mark.parametrize("magnitude", [1e-6, 1.0, 1e4])

@@ -13,6 +13,7 @@ from jax.extend.core import Var
 
 from mpjax._base.internals import can_checkpoint
 from mpjax._transform.decisions import frozen_by_scope
+from mpjax._transform.epilogues import apart_from_matmul
 from mpjax._transform.flatten import flatten
 from mpjax._transform.graph import Graph, evaluate, variables
 from mpjax._transform.plan import Site
@@ -74,7 +75,7 @@ def _run_apart(
     }
     while True:
         saved, rebuilt = choose_saved(forward, list(read), held, set(inputs[: site.fixed]), packable.keys())
-        steps = [*rebuilt, *linear_steps]
+        steps = [*map(apart_from_matmul, rebuilt), *linear_steps]
         linear = Graph([*saved, *tangent_inputs], steps, pick(result_tangents, nonzero), joint.constants)
         refused = [var for var in saved if var in packable and not packing.tolerates_packing(var, forward, linear)]
         if not refused:

@@ -1,0 +1,63 @@
+"""A bias and an activation run inside the matmul, and their backward pass in one kernel."""
+
+import math
+import re
+
+import pytest
+from jax import P
+
+import mpjax
+from benchmarks.steps import h100
+from tests.gpu import helpers
+from tests.gpu.programs import feed_forward
+from tests.h100.reading import GATHERS, mesh_of, plan_on, transfers
+
+pytestmark = pytest.mark.h100
+
+
+def epilogues(plan):
+    return set(re.findall(r'"epilogue":"(\w+)"', plan.hlo)) - {"DEFAULT"}
+
+
+@pytest.mark.parametrize(
+    ("name", "policy", "epilogue"),
+    [
+        ("gelu", "bf16", "BIAS_GELU_AUX"),
+        ("gelu", "f16", "BIAS_GELU_AUX"),
+        ("gelu_by_hand", "bf16", "BIAS_GELU_AUX"),
+        ("relu", "bf16", "BIAS_RELU"),
+        ("gelu_exact", "bf16", "BIAS"),
+    ],
+)
+def test_training(name, policy, epilogue):
+    rows, width = (16, 1024), 384
+    loss, arrays = feed_forward(name, rows, width)
+    plan = h100.plan(helpers.value_and_grad(loss, policy), arrays)
+    hidden = math.prod(rows) * 4 * width
+    assert epilogues(plan) == {epilogue}
+    assert plan.flops("matmul") == pytest.approx(6 * 2 * hidden * width)
+    passes = [
+        k for k in plan.kernels if k.kind == "memory" and any(dims[-1:] == (4 * width,) for _, dims in k.op.shapes)
+    ]
+    assert sum(k.bytes >= 2 * hidden for k in passes) == (2 if epilogue == "BIAS" else 1)
+    assert not any(dtype == "f32" and math.prod(dims) == hidden for k in plan.kernels for dtype, dims in k.op.shapes)
+
+
+def test_inference():
+    loss, arrays = feed_forward("gelu")
+    assert epilogues(h100.plan(mpjax.autocast(loss), arrays)) == {"BIAS_GELU"}
+
+
+@pytest.mark.parametrize(("rows", "width"), [((3, 197), 128), ((4, 64), 125)])
+def test_unaligned_sides_repeat_no_matmul(rows, width):
+    loss, arrays = feed_forward("gelu", rows, width)
+    plan = h100.plan(mpjax.value_and_grad(loss), arrays)
+    assert sum(k.kind.startswith("matmul") for k in plan.kernels) == 6
+
+
+def test_a_sharded_sequence_is_not_gathered():
+    loss, arrays = feed_forward("gelu")
+    specs = dict.fromkeys(arrays, P()) | {"x": P("data", "time")}
+    plan = plan_on(mesh_of(data=4, time=2), mpjax.value_and_grad(loss), (arrays,), (specs,))
+    assert not transfers(plan, GATHERS)
+    assert sum(k.kind.startswith("matmul") for k in plan.kernels) == 6

@@ -1,0 +1,64 @@
+"""Activations between two matmuls."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import mpjax
+from tests.gpu.programs import ACTIVATIONS, feed_forward
+from tests.transform.helpers import HALVES, TOLERANCE, assert_matches_float32, error, normal, tuned
+
+
+def epilogues(fun, *args):
+    text = str(jax.make_jaxpr(mpjax.autocast(fun))(*args))
+    return {name for name in ("bias", "gelu") if f"epilogue_{name}" in text}
+
+
+@pytest.mark.parametrize("policy", HALVES)
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_values_and_gradients(name, policy):
+    loss, arrays = feed_forward(name, width=32)
+    assert_matches_float32(loss, arrays, policy=policy)
+    is_gelu = name in ("gelu", "gelu_by_hand", "gelu_factored")
+    assert epilogues(loss, arrays) == ({"bias", "gelu"} if is_gelu else {"bias"})
+
+
+@pytest.mark.parametrize("name", ["gelu", "relu", "silu"])
+def test_other_transformations(name):
+    loss, arrays = feed_forward(name, (16,), 16)
+    arrays = jax.tree.map(lambda x: jnp.round(2 * x) / 2, arrays)  # so that rounding switches no ReLU
+
+    def of_bias(bias):
+        return loss(arrays | {"bias": bias})
+
+    def batched(fun):
+        return lambda bias: jax.vmap(jax.grad(fun))(jnp.stack([bias, -bias]))
+
+    for transform in (jax.hessian, lambda fun: jax.jacrev(jax.grad(fun)), jax.jacfwd, batched):
+        found, expected = (jax.jit(transform(fun))(arrays["bias"]) for fun in (mpjax.autocast(of_bias), of_bias))
+        assert error(found, expected) < TOLERANCE["bf16"]
+
+
+def test_a_learned_slope_gets_its_gradient():
+    def loss(slope, w, bias):
+        x = w @ w + bias
+        return jnp.square((x * jax.nn.sigmoid(slope * x)) @ w).mean()
+
+    args = jnp.float32(0.5), normal(0, 32, 32, scale=0.2), normal(1, 32)
+    assert epilogues(loss, *args) == {"bias"}
+    assert_matches_float32(loss, *args)
+
+
+@pytest.mark.parametrize("name", ["gelu", "relu", "silu"])
+def test_the_bias_gradient_is_summed_in_float32(name):
+    def loss(bias, x):
+        return (ACTIVATIONS[name](x @ jnp.zeros((8, 8)) + bias) @ jnp.eye(8)).sum()
+
+    _, grad = tuned(loss, "f16")(jnp.full(8, 20.0), jnp.ones((5001, 8)))
+    assert (grad.dtype, grad.tolist()) == (jnp.float32, [5001.0] * 8)
+
+
+def test_a_value_that_is_read_elsewhere_or_marked_is_left_alone():
+    w, bias = normal(0, 32, 32), normal(1, 32)
+    assert not epilogues(lambda w: jax.nn.gelu(x := w @ w + bias) @ w @ w + x.sum(), w)
+    assert not epilogues(lambda w: mpjax.full_precision(jax.nn.gelu)(w @ w + bias) @ w, w)
