@@ -49,6 +49,18 @@ def test_each_mask_takes_one_call_each_way(name):
     assert largest_result(plan) < 8 * 4 * 1024 * 1024, "something is as large as the scores"
 
 
+@pytest.mark.parametrize("name", ["unmasked", "causal", "padded", "relative_bias"])
+def test_odd_lengths_reach_cudnn(name):
+    plan = h100.plan(mpjax.value_and_grad(loss_of(block_of(name))), *shapes(name, length=197))
+    assert attention_calls(plan) == (1, 1)
+
+
+def test_an_empty_batch_compiles():
+    weights, x, lengths = attention_inputs("causal")
+    plan = h100.plan(mpjax.value_and_grad(lambda *args: block_of("causal")(*args).sum()), weights, x[:0], lengths[:0])
+    assert attention_calls(plan) == (0, 0)
+
+
 @pytest.mark.parametrize(("policy", "dtype"), [("f16", "f16"), ("fp8", "bf16")])
 def test_other_policies_call_cudnn_in_their_half_type(policy, dtype):
     plan = h100.plan(helpers.value_and_grad(loss_of(block_of("padded")), policy), *shapes("padded"))

@@ -294,6 +294,16 @@ def test_long_near_misses_run_in_blocks(name, policy):
     assert_matches_float32(as_loss(fun), LONG, VALID, policy=policy)
 
 
+def test_a_huge_key_that_is_masked_costs_no_accuracy():
+    fun = long_attention(jnp.tanh, lambda _: jnp.arange(576) > 0)
+    assert_matches_float32(as_loss(fun), LONG | {"k": LONG["k"].at[:, 0].mul(1000)}, VALID)
+
+
+def test_without_rank_promotion():
+    with jax.numpy_rank_promotion("raise"):
+        assert_matches_float32(as_loss(by_hand(lambda s, *_: jnp.where(CAUSAL[None, None], s, -1e9))), INPUTS, VALID)
+
+
 @pytest.mark.parametrize("policy", HALVES)
 def test_an_example_that_is_all_padding(policy):
     fun = by_hand(lambda s, p, m: s + (1.0 - m) * jnp.finfo(jnp.float32).min)

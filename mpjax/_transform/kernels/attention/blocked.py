@@ -56,8 +56,10 @@ def attend(layouts: Sequence[Layout], spec: Spec, half: Any, *args: Any) -> list
     q, k, v = jnp.moveaxis(q, -4, -2), jnp.moveaxis(k, -3, -2), jnp.moveaxis(v, -3, -2)
     inputs = spec.formula.arrange(args[3:])
 
-    # What all keys share with the first is scored apart, in float32, so that the rest can be stored in half.
-    centre = jax.lax.stop_gradient(k[..., :1, :])
+    # What all keys share is scored apart, in float32, so that the rest can be stored in half. It is taken to be what
+    # the first two share: one alone may be an outlier, and later ones would leak through a causal mask.
+    first, second = jax.lax.stop_gradient((k[..., :1, :], k[..., 1:2, :]))
+    centre = jnp.clip(first, jnp.minimum(second, 0), jnp.maximum(second, 0))
     offsets = jax.lax.stop_gradient(q * centre[..., None, :, :]).sum(-1, keepdims=True)
 
     def block(queries: range, keys: range) -> jax.Array:

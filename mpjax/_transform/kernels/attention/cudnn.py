@@ -20,7 +20,7 @@ from mpjax._transform.graph import Graph, Step, as_written, evaluate
 def can_run(config: Any, avals: Sequence[Any]) -> bool:
     """Whether cuDNN is installed and takes these shapes on this card, backward pass included."""
     q, k, v, *rest = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
-    if not all(isinstance(dim, int) for dim in (*q.shape, *k.shape)) or not has_capability(8, 0):
+    if not all(isinstance(dim, int) and dim for dim in (*q.shape, *k.shape)) or not has_capability(8, 0):
         return False
     try:
         jax.eval_shape(lambda *args: forward(config, *args), q, k, v, *rest[3 * (len(rest) > 2) :])
@@ -37,25 +37,31 @@ def forward(config: Any, q: Any, k: Any, v: Any, *bias: Any) -> list[jax.Array]:
     out, normaliser = evaluate(
         Graph(graph.inputs, graph.steps, kernel.outvars, graph.constants).pruned(), [args[0], *args], _bare
     )
-    return [out.reshape(q.shape), normaliser.swapaxes(1, 2).reshape(q.shape[:-1])]
+    return [_like(q, out), normaliser.swapaxes(1, 2)[:, : q.shape[-4]].reshape(q.shape[:-1])]
 
 
 def backward(config: Any, q: Any, k: Any, v: Any, out: Any, normaliser: Any, cotangent: Any, *bias: Any) -> list[Any]:
     """The gradients of the queries, keys, values and, if asked, the bias."""
     args = _merged(config, q, k, v, *bias)
-    shape = args[0].shape
+    out, normaliser, cotangent = (_as_queries(x, bool(bias)) for x in (out, normaliser[..., None], cotangent))
 
     def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
         if step.primitive is CUDNN_FORWARD:  # it has run already
-            return out.reshape(shape), normaliser.reshape(shape[:-1]).swapaxes(1, 2)
+            return out, normaliser[..., 0].swapaxes(1, 2)
         return _bare(step, operands, config.bias_gradient)
 
-    dq, dk, dv, *dbias = evaluate(_trace(config, args), [cotangent.reshape(shape), *args], run)
-    gradients = [dq.reshape(q.shape), dk.reshape(k.shape), dv.reshape(v.shape)]
+    dq, dk, dv, *dbias = evaluate(_trace(config, args), [cotangent, *args], run)
+    gradients = [_like(q, dq), *(x[:, : k.shape[-3]].reshape(k.shape) for x in (dk, dv))]
     if config.bias_gradient:
-        total = dbias[0].astype(jnp.float32).reshape(_bias_shape(config, q, bias[0]))
+        shape = _bias_shape(config, q, bias[0])
+        total = dbias[0][..., : shape[-2], : shape[-1]].astype(jnp.float32).reshape(shape)
         gradients.append(total.sum([i for i, dim in enumerate(bias[0].shape) if dim == 1], keepdims=True))
     return gradients
+
+
+def floor(half: Any) -> float:
+    """The bias that hides a key. cuDNN needs a finite one."""
+    return -6e4 if half == jnp.float16 else -(2.0**40)
 
 
 def _bias_shape(config: Any, q: Any, bias: Any) -> tuple[int, ...]:
@@ -70,13 +76,27 @@ def _bias_shape(config: Any, q: Any, bias: Any) -> tuple[int, ...]:
 
 
 def _merged(config: Any, q: Any, k: Any, v: Any, *bias: Any) -> list[Any]:
-    """The operands with one batch axis and one axis of heads."""
-    args = [q.reshape(-1, q.shape[-4], q.shape[-3] * q.shape[-2], q.shape[-1])]
-    args += [x.reshape(-1, *x.shape[-3:]) for x in (k, v)]
+    """The operands with one batch axis and one axis of heads. With a bias, cuDNN needs even lengths."""
+    args = [_as_queries(q, bool(bias)), *(_as_queries(x[..., None, :], bool(bias)) for x in (k, v))]
     for x in bias:
         shape = _bias_shape(config, q, x)
-        args.append(jnp.broadcast_to(x.astype(q.dtype), shape).reshape(math.prod(shape[:-4]), -1, *shape[-2:]))
+        x = jnp.broadcast_to(x.astype(q.dtype), shape).reshape(math.prod(shape[:-4]), -1, *shape[-2:])
+        args.append(_even(_even(x, 3, floor(q.dtype)), 2))
     return args
+
+
+def _as_queries(x: Any, even: bool) -> jax.Array:
+    x = x.reshape(-1, x.shape[-4], x.shape[-3] * x.shape[-2], x.shape[-1])
+    return _even(x, 1) if even else x
+
+
+def _like(q: Any, x: Any) -> jax.Array:
+    return x[:, : q.shape[-4]].reshape(q.shape)
+
+
+def _even(x: Any, axis: int, fill: float = 0.0) -> jax.Array:
+    padding = [(0, dim % 2 if i == axis else 0, 0) for i, dim in enumerate(x.shape)]
+    return jax.lax.pad(x, jnp.asarray(fill, x.dtype), padding) if x.shape[axis] % 2 else x
 
 
 def _trace(config: Any, args: Sequence[Any]) -> Graph:
@@ -91,7 +111,10 @@ def _trace(config: Any, args: Sequence[Any]) -> Graph:
     def gradients(cotangent: Any, *args: Any) -> Any:
         return jax.vjp(attention, *args)[1](cotangent)[: 3 + config.bias_gradient]
 
-    return flatten(jax.make_jaxpr(gradients)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (args[0], *args))))
+    # JAX means to refuse odd lengths only with a bias, but counts its own empty placeholder as one. The graph holds
+    # no length, so one for even lengths serves.
+    types = [jax.eval_shape(lambda x: _even(x, 1), x) for x in (args[0], *args[:3])]
+    return flatten(jax.make_jaxpr(gradients)(*types, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args[3:])))
 
 
 def _bare(step: Step, operands: Sequence[Any], bias_gradient: bool = False) -> Sequence[Any]:

@@ -37,13 +37,8 @@ def backward(config: Config, *args: Any) -> Sequence[jax.Array]:
     return _backward_p.bind(*(x for x in args if x is not None), config=config)
 
 
-def floor(half: Any) -> float:
-    """The bias that hides a key. cuDNN needs a finite one."""
-    return -6e4 if half == jnp.float16 else -(2.0**40)
-
-
 def _band(config: Config, queries: jax.Array, keys: int) -> jax.Array:
-    behind = queries[:, None] - jnp.arange(keys)
+    behind = queries[:, None] - jnp.arange(keys)[None]
     return (behind >= 0) & (behind < (config.window or keys))
 
 
@@ -100,7 +95,7 @@ def on_each_shard(kernel: Callable[..., Any], config: Config, avals: Sequence[An
         args, given = (args[:-1], args[-1]) if has_bias else (args, 0)
         length = args[0].shape[-4]
         visible = _band(config, jnp.arange(length) + places["t"] * length, args[1].shape[-3])
-        hiding = jnp.where(jnp.expand_dims(visible, range(args[0].ndim - 2)), given, floor(args[0].dtype))
+        hiding = jnp.where(jnp.expand_dims(visible, range(args[0].ndim - 2)), given, cudnn.floor(args[0].dtype))
         return kernel(config._replace(causal=False, window=None), *args, hiding.astype(jnp.float32))
 
     return per_shard(on_shard, operands, results, split=[*batch, "t", "k", "g"], scatter={"t": "s"})

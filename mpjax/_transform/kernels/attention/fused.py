@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from mpjax._transform.halves import with_slope
-from mpjax._transform.kernels.attention import flash
+from mpjax._transform.kernels.attention import cudnn, flash
 from mpjax._transform.kernels.attention.masks import SWAMPS, Mask, replay
 from mpjax._transform.kernels.axes import Layout
 from mpjax._transform.kernels.formula import vary_alike
@@ -40,7 +40,7 @@ def attend(layouts: Sequence[Layout], mask: Mask, half: Any, *args: Any) -> list
     offsets, gate = replay(mask.formula, mask.terms, inputs)
     top = jax.lax.stop_gradient(offsets.max(-1, keepdims=True))
     bias = jnp.broadcast_to(
-        jnp.maximum(offsets - top, flash.floor(half)), (*offsets.shape[:-2], q.shape[-4], k.shape[-3])
+        jnp.maximum(offsets - top, cudnn.floor(half)), (*offsets.shape[:-2], q.shape[-4], k.shape[-3])
     )
     flat = _like_queries(abs(top) >= SWAMPS)
     if not mask.flat_rows:

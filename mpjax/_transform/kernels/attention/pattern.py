@@ -23,6 +23,8 @@ from mpjax._transform.kernels.axes import Axis, Layout, Mismatch, View, extent, 
 from mpjax._transform.kernels.formula import Builder, Formula
 from mpjax._transform.primitives import FUSIBLE, size
 
+OVERLAPS = False
+
 
 def candidates(graph: Graph, decisions: dict[Step, Decision]) -> Iterator[tuple[Step, Sequence[Step]]]:
     """The divisions that end a softmax between two dots."""
@@ -82,7 +84,7 @@ def match(
     sizes = extent(length), extent(keys_axis), extent(width)
     kernel, spec, detail = _choose_kernel(formula, on_scores, on_weights, known, sizes)
     apply = functools.partial(kernel, layouts, spec, decisions[first].rounding.half)  # type: ignore[union-attr]
-    rewrite = Rewrite(apply, [query.atom, key.atom, value.atom, *extra], second.outvars, second.source_info, second.ctx)
+    rewrite = Rewrite.of(second, apply, [query.atom, key.atom, value.atom, *extra])
     return rewrite, (first, second), detail + (f", {extent(group)} queries a key" if extent(group) > 1 else "")
 
 
