@@ -43,6 +43,16 @@ def test_accuracy_needs_no_full_logits_either():
     assert plan.flops("matmul") == pytest.approx(3 * PROJECTION_FLOPS)
 
 
+def test_an_unaligned_vocabulary_is_not_copied_for_each_chunk():
+    aligned, odd = (
+        h100.plan(
+            mpjax.value_and_grad(projected(LOSSES["optax"])), *jax.eval_shape(lambda v=v: loss_inputs(4, 1024, 768, v))
+        )
+        for v in (50264, 50257)
+    )
+    assert sum(k.bytes for k in odd.kernels) < 1.3 * sum(k.bytes for k in aligned.kernels)
+
+
 # The mesh, and the placement of the rows and of the table.
 LAYOUTS = {
     "data": ({"data": 8}, P("data"), P()),

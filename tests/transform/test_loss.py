@@ -61,6 +61,7 @@ ONE_PASS = {
     "tied": lambda p, y: entropy(jnp.einsum("btd,vd->btv", jnp.tanh(p["w"].T[y]), p["w"].T), y[::-1]).mean(),
     "classes first": lambda p, y: entropy(jnp.einsum("dv,btd->vbt", p["w"], p["h"]), y, axis=0).mean(),
     "capped": lambda p, y: entropy(3 * jnp.tanh(logits(p) / p["heat"]), y).mean(),
+    "padded vocabulary": lambda p, y: entropy((p["h"] @ p["w"])[..., :1001], y % 1001).mean(),
     "z-loss": with_z_loss,
     "per sequence": per_sequence,
     "perplexity": lambda p, y: jnp.exp(entropy(logits(p), y).mean() / 8),
@@ -108,6 +109,37 @@ def test_accuracy_and_per_token_losses_come_along():
     expected = loss(PARAMS, LABELS)[1]
     assert error(each, expected[0]) < TOLERANCE["f16"]
     assert abs(share - expected[1]) < 3 / (B * T) < share
+
+
+def two_heads(p, y):
+    return entropy(logits(p), y), entropy(jnp.tanh(p["h"]) @ p["w"][::-1], y[::-1])
+
+
+@pytest.mark.parametrize("policy", HALVES)
+@pytest.mark.parametrize(
+    "join",
+    [lambda a, b: a.mean() + 0.3 * b.mean(), lambda a, b: (a * jnp.tanh(b / 8)).mean() + (b * jnp.tanh(a / 8)).mean()],
+    ids=["summed", "weighted by each other"],
+)
+def test_each_of_several_heads_is_chunked(join, policy):
+    def loss(p, y):
+        return join(*two_heads(p, y))
+
+    assert len(fusions(loss, PARAMS, LABELS)) == 2
+    assert_matches_float32(loss, PARAMS, LABELS, policy=policy)
+
+
+def test_equal_logits_have_no_divergence():
+    def divergence(student, teacher):
+        return optax.kl_divergence(jax.nn.log_softmax(8 * logits(student)), jax.nn.softmax(8 * logits(teacher))).mean()
+
+    assert misses(divergence, PARAMS, PARAMS) == ["its logits are compared with other logits"] * 2
+    assert abs(tuned(divergence)(PARAMS, PARAMS)[0]) < 1e-6
+
+
+def test_without_rank_promotion():
+    with jax.numpy_rank_promotion("raise"):
+        assert_matches_float32(ONE_PASS["padded vocabulary"], PARAMS, LABELS)
 
 
 def centred_over_rows(p, y):

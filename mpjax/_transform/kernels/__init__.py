@@ -15,7 +15,8 @@ from mpjax._transform.kernels.axes import Mismatch
 from mpjax._transform.kernels.loss import pattern as loss_pattern
 
 # Each has `candidates(graph, decisions)`, giving (step, products) pairs, and `match(graph, facts, decisions, step)`,
-# giving a rewrite, the products that it replaces and a description.
+# giving a rewrite, the products that it replaces and a description. If two matches may claim one step, as the losses
+# in one sum do, it sets `OVERLAPS`, and each is sought in the graph that the last one left.
 _PATTERNS = {"attention": attention_pattern, "cross-entropy": loss_pattern}
 
 
@@ -43,29 +44,33 @@ def fuse(
     fusions: list[Fusion] = []
     misses: list[Miss] = []
     for kernel, pattern in _PATTERNS.items():
-        found: list[Fusion] = []
-        for step, products in pattern.candidates(graph, decisions):
-            try:
-                if not enabled:
-                    raise Mismatch("fused kernels are off; Policy(fuse=True) turns them on")
-                rewrite, products, detail = pattern.match(graph, facts, decisions, step)
-                taken = {var for other in found for var in other.rewrite.outvars}
-                if taken.isdisjoint(rewrite.outvars):
+        candidates = list(pattern.candidates(graph, decisions))
+        for group in [[candidate] for candidate in candidates] if pattern.OVERLAPS else [candidates]:
+            found: list[Fusion] = []
+            for step, products in group:
+                try:
+                    if not enabled:
+                        raise Mismatch("fused kernels are off; Policy(fuse=True) turns them on")
+                    rewrite, products, detail = pattern.match(graph, facts, decisions, step)
                     found.append(Fusion(kernel, detail, products, _on_any_mesh(rewrite)))
-            except Mismatch as why:
-                misses.append(Miss(kernel, str(why), products))
-            except InconclusiveDimensionOperation:
-                misses.append(Miss(kernel, "its shapes are symbolic", products))
-        # A product that outlives its kernel has other readers, and would be computed twice.
-        fused = graph.rewritten(fusion.rewrite for fusion in found)
-        alive = set(fused.steps)
-        clean = [fusion for fusion in found if alive.isdisjoint(fusion.products)]
-        misses += [
-            Miss(kernel, "its intermediate values are used elsewhere", f.products) for f in found if f not in clean
-        ]
-        graph = fused if len(clean) == len(found) else graph.rewritten(fusion.rewrite for fusion in clean)
-        fusions += clean
+                except Mismatch as why:
+                    misses.append(Miss(kernel, str(why), products))
+                except InconclusiveDimensionOperation:
+                    misses.append(Miss(kernel, "its shapes are symbolic", products))
+            graph, placed = _place(graph, found)
+            fusions += placed
+            misses += [
+                Miss(kernel, "its intermediate values are used elsewhere", f.products) for f in found if f not in placed
+            ]
     return graph, fusions, misses
+
+
+def _place(graph: Graph, found: Sequence[Fusion]) -> tuple[Graph, list[Fusion]]:
+    """A product that outlives its kernel has other readers, and would be computed twice, so that kernel is left out."""
+    fused = graph.rewritten(fusion.rewrite for fusion in found)
+    alive = set(fused.steps)
+    clean = [fusion for fusion in found if alive.isdisjoint(fusion.products)]
+    return fused if len(clean) == len(found) else graph.rewritten(fusion.rewrite for fusion in clean), clean
 
 
 def _on_any_mesh(rewrite: Rewrite) -> Rewrite:

@@ -97,7 +97,8 @@ def _take(x: jax.Array, label: jax.Array) -> jax.Array:
 def _take_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """A masked sum transposes to a select that fuses with the softmax's gradient; a gather, to a scatter."""
     x, label = primals
-    return _take(x, label), jnp.where(jnp.arange(x.shape[-1]) == label, tangents[0], 0).sum(-1, keepdims=True)
+    is_label = jax.lax.broadcast_to_rank(jnp.arange(x.shape[-1]), x.ndim) == label
+    return _take(x, label), jnp.where(is_label, tangents[0], 0).sum(-1, keepdims=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -24,6 +24,7 @@ from mpjax._transform.subsets import pick, put
 # The formula's first op is the logits. Among the kernel's inputs, which are keyed by op, the others stand for it:
 # `hidden @ matrix + offset`.
 _LOGITS, _HIDDEN, _MATRIX, _OFFSET = 0, -1, -2, -3
+_ALIGNMENT = 8
 
 
 class Spec(NamedTuple):
@@ -38,6 +39,7 @@ class Spec(NamedTuple):
         matrix_axis: The contracted axis of the output matrix.
         slices: Bounds to apply to the rows of the hidden states, one set after another.
         rows: The shape of the rows after that.
+        classes: The number of logits in a row.
         chunks: The axis of the rows that is divided, and into how many parts.
     """
 
@@ -49,6 +51,7 @@ class Spec(NamedTuple):
     matrix_axis: int
     slices: tuple[Any, ...]
     rows: tuple[int, ...]
+    classes: int
     chunks: tuple[int, int]
 
 
@@ -72,6 +75,7 @@ def reduce_rows(spec: Spec, tail: Graph | None, hidden: Any, matrix: Any, *rest:
         hidden = hidden[tuple(slice(*bound) for bound in bounds)]
     count = len(spec.formula.inputs)
     hidden, matrix = hidden.reshape(*spec.rows, -1).astype(jnp.float32), matrix.astype(jnp.float32)
+    matrix = jax.lax.slice_in_dim(matrix, 0, spec.classes, axis=1 - spec.matrix_axis)
     inputs = spec.formula.arrange(rest[:count]) | _centred(hidden, matrix, spec.matrix_axis)
     inputs = dict(zip(inputs, vary_alike(*inputs.values())))
 
@@ -123,7 +127,10 @@ def reduce_rows(spec: Spec, tail: Graph | None, hidden: Any, matrix: Any, *rest:
 def _centred(hidden: jax.Array, matrix: jax.Array, matrix_axis: int) -> dict[int, jax.Array]:
     """The parts of the logits. What all classes share is often far the largest, and stays in float32."""
     centre = jax.lax.stop_gradient(matrix.mean(1 - matrix_axis, keepdims=True))
-    return {_HIDDEN: hidden, _MATRIX: matrix - centre, _OFFSET: (hidden * centre.ravel()).sum(-1, keepdims=True)}
+    offset = (hidden * jax.lax.broadcast_to_rank(centre.ravel(), hidden.ndim)).sum(-1, keepdims=True)
+    # XLA would align the classes itself, by copying the matrix, its gradient and the logits for every chunk.
+    padding = put([(0, 0)] * 2, [1 - matrix_axis], [(0, -matrix.shape[1 - matrix_axis] % _ALIGNMENT)])
+    return {_HIDDEN: hidden, _MATRIX: jnp.pad(matrix - centre, padding), _OFFSET: offset}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -152,7 +159,7 @@ def _loop(spec: Spec, active: Sequence[int], inputs: Mapping[int, Any], weights:
 
         def row_wise(logits: Any, sides: Mapping[int, Any]) -> tuple[Any, Any]:
             known = {**given, **sides}
-            values = spec.formula.run(known | {_LOGITS: logits + known[_OFFSET]}, spec.results)
+            values = spec.formula.run(known | {_LOGITS: logits[..., : spec.classes] + known[_OFFSET]}, spec.results)
             return {i: values[i] for i in cotangents}, values
 
         if not active:

@@ -21,9 +21,13 @@ from mpjax._transform.kernels.loss.weighted_sum import find_weighted_sum
 from mpjax._transform.primitives import FUSIBLE, size
 from mpjax._transform.unscaled import SCALE_SCOPE
 
+OVERLAPS = True
+
 # With fewer classes or logits than these, the plain path is as good.
 _MIN_CLASSES = 1024
 _MIN_LOGITS = 2**18
+# How many classes may be there only to round the vocabulary up, and be sliced off.
+_MAX_PADDING = 1024
 
 
 def candidates(graph: Graph, decisions: dict[Step, Decision]) -> Iterator[tuple[Step, Sequence[Step]]]:
@@ -44,7 +48,8 @@ def _class_axis(graph: Graph, dot: Step) -> int | None:
     sums = [s for e in steps if e.primitive.name == "exp" for s in graph.consumers(e.outvars[0])]
     reduced = {s.invars[0].aval.shape[i] for s in sums if s.primitive.name == "reduce_sum" for i in s.params["axes"]}
     for side, classes in ((1, dot.outvars[0].aval.shape[-1]), (0, dot.outvars[0].aval.shape[0])):
-        if dot.invars[side].aval.ndim == 2 and classes in reduced and isinstance(classes, int):
+        is_matrix = dot.invars[side].aval.ndim == 2 and isinstance(classes, int)
+        if is_matrix and any(isinstance(n, int) and 0 <= classes - n <= min(_MAX_PADDING, n / 8) for n in reduced):
             return side if classes >= _MIN_CLASSES else None
     return None
 
@@ -62,6 +67,9 @@ def match(
     if not all(isinstance(extent(axis), int) for axis in row_axes):
         raise Mismatch("its shapes are symbolic")
     formula, extra = region.builder.finish((*row_axes, region.classes))
+    if any(facts.of(atom).activation and size(atom) >= size(dot.outvars[0]) / 2 for atom in extra):
+        # Those would be stored whole, and rounded in another way, so that equal logits would seem to differ.
+        raise Mismatch("its logits are compared with other logits")
     results = list(region.results)
 
     hidden, matrix = dot.invars[1 - side], dot.invars[side]
@@ -81,6 +89,7 @@ def match(
         matrix_axis=matrix_axis,
         slices=tuple(region.slices),
         rows=tuple(map(extent, row_axes)),
+        classes=extent(region.classes),
         chunks=chunks,
     )
     tail = find_weighted_sum(graph, results, region.smooth, region.tainted)

@@ -214,15 +214,18 @@ class Region:
         return next((i for i, count in enumerate(counts) if count.size == length and (value == count).all()), None)
 
     def _slice(self, step: Step) -> View | None:
-        """A slice of the rows, as in `logits[:, :-1]`, before anything that differs from row to row."""
+        """A slice of the rows, as in `logits[:, :-1]`, or of the first classes, before anything varies along them."""
         at, shape = -1 if self._side else 0, step.outvars[0].aval.shape
-        if shape[at] != extent(self.classes) or self.builder.varies_along(leaves(*self.rows)):
-            return None
         bounds = list(
             zip(step.params["start_indices"], step.params["limit_indices"], step.params["strides"] or [1] * len(shape))
         )
         view = list(axes.fresh(shape))
-        view[at] = self.classes
+        if self.builder.varies_along(leaves(*self.rows)):
+            return None
+        if shape[at] == extent(self.classes):
+            view[at] = self.classes
+        elif bounds[at] != (0, shape[at], 1) or self.builder.varies_along(self.classes):
+            return None
         del bounds[at]
         self.slices.append(tuple(bounds))
         self._start(tuple(view))
