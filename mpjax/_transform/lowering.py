@@ -31,22 +31,27 @@ def lower_product(context: Any, *args: Any, stock: Stock, rounding: Rounding, pl
             return _kernel_gradient(stock, rounding.result, a, b.astype(rounding.half))
         if platform == "cuda":
             return _on_cuda(stock, rounding, internals.is_partitioned(context), a, b, *rest)
-        if platform == "cpu" and stock.primitive.name == "dot_general" and rounding.result != rounding.half:
-            return _wide_dot_on_cpu(stock, rounding.result, a, b.astype(rounding.half))
+        if platform == "cpu" and stock.primitive.name == "dot_general":
+            return _dot_on_cpu(stock, rounding.result, a, b.astype(rounding.half))
         return stock(a, b.astype(rounding.half), *rest, preferred_element_type=rounding.result)
 
     return mlir.lower_fun(compute, multiple_results=False)(partitioning or context, *args)
 
 
-def _wide_dot_on_cpu(stock: Stock, result: np.dtype, a: Any, b: Any) -> jax.Array:
-    """XLA's CPU runtime can mix types only in the standard axis order, so no transpose may be folded into the dot."""
+def _dot_on_cpu(stock: Stock, result: np.dtype, a: Any, b: Any) -> jax.Array:
+    """Nothing may be folded into the dot.
+
+    XLA's CPU runtime can mix types only in the standard axis order, and a dot that it fuses sums in its result's type.
+    """
     (summed_a, summed_b), (batch_a, batch_b) = dict(stock.params)["dimension_numbers"]
     batch, depth = tuple(range(len(batch_a))), len(summed_a)
     summed = tuple(range(a.ndim - depth, a.ndim)), tuple(range(len(batch), len(batch) + depth))
     a = jnp.moveaxis(a, (*batch_a, *summed_a), (*batch, *summed[0]))
     b = jnp.moveaxis(b, (*batch_b, *summed_b), (*batch, *summed[1]))
     fence = jax.lax.optimization_barrier
-    return fence(stock(*fence((a, b)), dimension_numbers=(summed, (batch, batch)), preferred_element_type=result))
+    wide = jnp.promote_types(result, jnp.float32)
+    total = stock(*fence((a, b)), dimension_numbers=(summed, (batch, batch)), preferred_element_type=wide)
+    return fence(total).astype(result)
 
 
 def _on_cuda(stock: Stock, rounding: Rounding, partitioned: bool, a: Any, b: Any, *rest: Any) -> jax.Array:

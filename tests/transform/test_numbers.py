@@ -211,3 +211,11 @@ def test_many_small_steps_are_not_rounded_away():
 def test_positions_routed_through_a_matmul_stay_exact():
     route = mpjax.autocast(lambda i: (jax.nn.one_hot(i, 1000) @ jnp.arange(1000.0)).astype(jnp.int32))
     np.testing.assert_array_equal(route(jnp.array([777, 999])), [777, 999])
+
+
+def test_a_long_sum_with_a_half_result_accumulates_in_float32():
+    def fun(a, b):
+        return (a @ b).swapaxes(1, 2) @ jnp.eye(32)
+
+    args = abs(normal(0, 2, 32, 2048)), abs(normal(1, 2, 2048, 256))
+    assert error(jax.jit(mpjax.autocast(fun))(*args), fun(*args)) < 2**-8
