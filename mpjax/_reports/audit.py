@@ -20,9 +20,9 @@ from mpjax._reports.spectrum import F16_MAX
 from mpjax._reports.subject import Argnums, Subject
 from mpjax._reports.trials import FLOAT32, Bench, Trial
 from mpjax._reports.watch import FINITE, INF, NAN, Origin, Spectra, level
-from mpjax._transform.autocast import check_callable
 from mpjax._transform.gradients import as_scale
 from mpjax._transform.graph import Rewrite
+from mpjax._transform.wrapping import check_callable
 
 _VALUES = {INF: "inf", NAN: "NaN"}
 

@@ -1,6 +1,8 @@
 """`autocast` and `full_precision`."""
 
+import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -10,10 +12,11 @@ from mpjax._base.dtypes import F32
 from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy, as_policy
 from mpjax._transform import unscaled
-from mpjax._transform.arguments import Call
+from mpjax._transform.arguments import Call, unbind
 from mpjax._transform.demands import FULL_PRECISION_SCOPE
 from mpjax._transform.flatten import step_contents
 from mpjax._transform.program import plan_call, warn_if_nothing_is_lowered
+from mpjax._transform.wrapping import check_callable, wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,7 +36,8 @@ def autocast(fun: Any = None, policy: Policy | str = "bf16", *, scaled: bool = F
         scaled: Says that the caller scales the loss. Without it, reverse mode under `"f16"` raises.
 
     Returns:
-        A function with the same signature and, unless the policy sets `output`, the same output dtypes.
+        A function with the same signature and, unless the policy sets `output`, the same output dtypes. For a
+        module that holds weights it is a pytree, with that module as `module`.
 
     Example:
         >>> import jax.numpy as jnp, mpjax
@@ -48,17 +52,24 @@ def autocast(fun: Any = None, policy: Policy | str = "bf16", *, scaled: bool = F
     if isinstance(fun, str | Policy) and policy == "bf16":
         return autocast(policy=fun, scaled=scaled)
     check_callable("autocast", fun)
-    settled = as_policy(policy)
+    return wrap(fun, _Mixed(as_policy(policy), scaled))
 
-    @wraps(fun)
-    def mixed(*args: Any, **kwargs: Any) -> Any:
-        if settled.compute == F32:
-            return settled.cast_to_output(full_precision(fun)(*args, **kwargs))
+
+@dataclasses.dataclass(frozen=True)
+class _Mixed:
+    """Calls a function under a policy. Not a closure, so that models which are built alike compare equal."""
+
+    policy: Policy
+    scaled: bool
+
+    def __call__(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.policy.compute == F32 or _initializes_linen(unbind(fun)[1], *args[:1]):
+            return self.policy.cast_to_output(_marked(fun, *args, **kwargs))
         call = Call(fun, args, kwargs)
-        program = plan_call(call, call.arrays, call.paths, settled, fuse=False)
+        program = plan_call(call, call.arrays, call.paths, self.policy, fuse=False)
         plan = program.plan
         warn_if_nothing_is_lowered(plan)
-        needs_scale = settled.half == jax.numpy.float16 and plan.rounds and not scaled
+        needs_scale = self.policy.half == jax.numpy.float16 and plan.rounds and not self.scaled
         rounded = [e for e, d in plan.decisions.items() if d.rounding]
         rounded += [eqn for eqn, children in plan.children.items() if any(child.rounds for child in children)]
         if needs_scale and any(step_contents(eqn).backward for eqn in rounded):
@@ -67,9 +78,7 @@ def autocast(fun: Any = None, policy: Policy | str = "bf16", *, scaled: bool = F
         call.update(changed)
         if needs_scale:
             result = jax.tree.map(_forward_only, result)
-        return settled.cast_to_output(result)
-
-    return mixed
+        return self.policy.cast_to_output(result)
 
 
 def full_precision(fun: Callable[P, R]) -> Callable[P, R]:
@@ -82,28 +91,26 @@ def full_precision(fun: Callable[P, R]) -> Callable[P, R]:
         8.008
     """
     check_callable("full_precision", fun)
-
-    @wraps(fun)
-    def marked(*args: P.args, **kwargs: P.kwargs) -> R:
-        with jax.named_scope(FULL_PRECISION_SCOPE):
-            return fun(*args, **kwargs)
-
-    return marked
+    return wrap(fun, _marked)
 
 
-def check_callable(caller: str, fun: Any) -> None:
-    """Raises unless `fun` can be called."""
-    if not callable(fun):
-        raise TypeError(f"{caller}: expected a function, but got {type(fun).__name__}. Pass one, such as model.apply.")
-    if isinstance(fun, type):  # wrapping its constructor would silently change nothing
-        raise TypeError(
-            f"{caller}: expected a function, but got the class {fun.__name__}. Pass an instance or a method."
-        )
+def _marked(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with jax.named_scope(FULL_PRECISION_SCOPE):
+        return fun(*args, **kwargs)
 
 
-def wraps(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """`functools.wraps`, without copying the attributes of a module or a jitted function."""
-    return functools.wraps(fun, updated=())
+def _initializes_linen(*owners: Any) -> bool:
+    """Whether the call is inside a linen module's `init`. What linen writes to its variables cannot leave a trace."""
+    linen = sys.modules.get("flax.linen")
+    modules = [x for x in owners if linen and isinstance(x, linen.Module) and x.scope is not None]
+    for module in modules:
+        if module.scope.mutable and not module.is_initializing():
+            raise TypeError(
+                f"autocast is inside the linen module {type(module).__name__}, which is being applied with mutable="
+                f"{module.scope.mutable!r}, so its updates would be lost. Wrap the whole model.apply instead, and "
+                "leave layers out with Policy(keep=...) or full_precision."
+            )
+    return any(module.is_initializing() for module in modules)
 
 
 def _forward_only(leaf: Any) -> Any:

@@ -12,10 +12,10 @@ from mpjax._base.paths import is_array
 from mpjax._base.policy import Policy, as_policy
 from mpjax._transform import unscaled
 from mpjax._transform.arguments import Call, is_nnx, separate
-from mpjax._transform.autocast import check_callable, wraps
 from mpjax._transform.kernels.loss.weighted_sum import AUXILIARY
 from mpjax._transform.program import plan_call, warn_if_nothing_is_lowered
 from mpjax._transform.subsets import pick, put
+from mpjax._transform.wrapping import check_callable, wraps
 
 
 def value_and_grad(

@@ -33,6 +33,7 @@ class Site(NamedTuple):
         checkpointed: Whether the user has said what to store, with `jax.checkpoint` or a custom derivative.
         fixed: In a scan's body, the number of leading inputs that are the same in every round.
         carried: In a scan's body, the number of inputs after those that pass from round to round; else None.
+        is_loss: Whether the whole function gives one number, so that it holds no optimizer.
         observer: Called as `observer(plan, step, args, run)` in place of each `run(step, args)`, for `audit`.
     """
 
@@ -44,6 +45,7 @@ class Site(NamedTuple):
     checkpointed: bool = False
     fixed: int = 0
     carried: int | None = None
+    is_loss: bool = False
     observer: Callable[..., Sequence[Any]] | None = None
 
 
@@ -105,7 +107,7 @@ def make_plan(graph: Graph, site: Site) -> Plan:
         frozen = site.frozen or frozen_by_scope(eqn)
         if after_gradient and not holds.backward and "jvp" not in transforms(eqn):
             frozen = frozen or Reason.OPTIMIZER
-        after_gradient |= holds.backward
+        after_gradient |= holds.backward and not site.is_loss
         if eqn.primitive.name in PRODUCTS:
             decisions[eqn] = decide(eqn, site.policy, origins, needs[eqn.outvars[0]], scope, frozen)
         else:

@@ -92,9 +92,9 @@ def plan_call(
     inputs = [Fact()] * len(tracers) + [Fact(paths=frozenset([path] if named and path else [])) for path in paths]
     policy = dataclasses.replace(policy, fuse=fuse if policy.fuse is None else policy.fuse)
     frozen = Reason.OFF if policy.compute == F32 else None
-    plan = make_plan(
-        graph, Site(policy, tuple(inputs), tuple(demands), "" if named else None, frozen, observer=observer)
-    )
+    is_loss = [atom.aval.shape for atom, demand in zip(graph.outputs, demands) if demand is Demand.OUTPUT] == [()]
+    site = Site(policy, tuple(inputs), tuple(demands), "" if named else None, frozen, is_loss=is_loss)
+    plan = make_plan(graph, site._replace(observer=observer))
     _check_keep(plan)
     return Program(plan, list(tracers.values()), templates[0])
 

@@ -88,3 +88,10 @@ def test_an_auxiliary_result_that_has_no_reverse_derivative():
         return loss(w, X), jax.lax.while_loop(lambda y: y.max() > 1, lambda y: y / 2, jnp.tanh(X @ w) @ w * 9).max()
 
     assert error(mpjax.value_and_grad(fun, has_aux=True)(W)[1], jax.grad(loss)(W, X)) < TOLERANCE["bf16"]
+
+
+def test_products_after_an_inner_gradient_are_rounded():
+    def meta_loss(w, x):
+        return loss(w - 0.1 * jax.grad(loss)(w, x), x)
+
+    assert set(products(mpjax.value_and_grad(meta_loss), W, X)) == {"bf16"}
