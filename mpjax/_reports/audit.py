@@ -20,8 +20,10 @@ from mpjax._reports.spectrum import F16_MAX
 from mpjax._reports.subject import Argnums, Subject
 from mpjax._reports.trials import FLOAT32, Bench, Trial
 from mpjax._reports.watch import FINITE, INF, NAN, Origin, Spectra, level
+from mpjax._transform.decisions import Reason, frozen_by_scope
 from mpjax._transform.gradients import as_scale
 from mpjax._transform.graph import Rewrite
+from mpjax._transform.plan import Plan
 from mpjax._transform.wrapping import check_callable
 
 _VALUES = {INF: "inf", NAN: "NaN"}
@@ -71,10 +73,10 @@ def audit(
     allowed = float(tolerance or (0.3 if settled.fp8 else 0.05 if settled.half == F16 else 0.1))
 
     def audited(*args: Any, loss_scale: Any = None, **kwargs: Any) -> Audit:
-        subject = Subject("audit", fun, args, kwargs, argnums, has_aux)
+        subject = Subject("audit", fun, settled, args, kwargs, argnums, has_aux)
         _check_concrete(subject)
         given = None if loss_scale is None else float(as_scale(loss_scale))
-        subject.plan(settled)  # a mistaken keep= should fail before anything is compiled
+        _check_not_cast(subject.plan(settled).plan)  # a mistaken keep= also fails here, before anything is compiled
         bench = Bench(subject)
         trial = bench.trial(settled, given or 1.0)
         products = bench.layers(settled)
@@ -111,6 +113,14 @@ def _check_concrete(subject: Subject) -> None:
                 f"audit needs real values, but {path or 'an argument'} is a {type(array).__name__}. Call it outside "
                 "jit on a real batch, or use mpjax.explain, which needs only shapes."
             )
+
+
+def _check_not_cast(plan: Plan) -> None:
+    if not plan.rounds and any(frozen_by_scope(step) is Reason.INNER_AUTOCAST for step in plan.graph.steps):
+        raise ValueError(
+            "audit: the function is under autocast already, so there is no float32 run to compare with. Pass the "
+            "float32 function and the policy."
+        )
 
 
 def _layer(entry: Entry, spectra: Spectra, scale: float) -> Layer:

@@ -154,7 +154,7 @@ def explain(
     settled = as_policy(policy)
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
-        subject = Subject("explain", fun, args, kwargs, argnums, has_aux)
+        subject = Subject("explain", fun, settled, args, kwargs, argnums, has_aux)
         program = subject.plan(settled, with_scale=True)
         outline = Outline(program.plan, subject.weight_paths)
         products = outline.products

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from mpjax._base.cast import cast_leaves
+from mpjax._base.dtypes import BF16, F32
 from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy
 from mpjax._transform.arguments import Call, separate, unbind
@@ -29,6 +31,7 @@ class Subject:
         self,
         caller: str,
         fun: Callable[..., Any],
+        policy: Policy,
         args: Sequence[Any],
         kwargs: dict[str, Any],
         argnums: Argnums,
@@ -38,14 +41,17 @@ class Subject:
         self.name = getattr(getattr(fun, "func", fun), "__name__", type(fun).__name__)
         method, owner = unbind(fun)
         self.call = Call(method, (owner, *args), kwargs)
+        numbers: Sequence[Any] = argnums if isinstance(argnums, Sequence) else [argnums]
         if argnums is None:
             owned = [] if isinstance(fun, functools.partial) else self._floating([0])
             self.weights = owned or self._floating([1] if args else [])
-            return
-        numbers = argnums if isinstance(argnums, Sequence) else [argnums]
-        if not all(isinstance(i, int) and -len(args) <= i < len(args) for i in numbers):
+        elif all(isinstance(i, int) and -len(args) <= i < len(args) for i in numbers):
+            self.weights = self._floating([1 + i % len(args) for i in numbers])
+        else:
             raise TypeError(f"{caller}: argnums={argnums!r} must count among the {len(args)} positional arguments.")
-        self.weights = self._floating([1 + i % len(args) for i in numbers])
+        if policy.param == BF16:  # a step computes on the float32 view of such weights
+            stored = [i for i in self.weights if self.call.arrays[i].dtype == BF16]
+            self.call.arrays = tuple(cast_leaves(self.call.arrays, stored, F32)) if stored else self.call.arrays
 
     def plan(
         self, policy: Policy, observer: Callable[..., Sequence[Any]] | None = None, *, with_scale: bool = False

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._base.dtypes import F16
-from mpjax._base.paths import is_floating, path_name
+from mpjax._base.paths import is_array, is_floating, path_name
 from mpjax._base.policy import Policy
 from mpjax._reports.outline import Entry, Outline
 from mpjax._reports.spectrum import pieces
@@ -28,7 +28,7 @@ class Difference(NamedTuple):
         path: Its path.
         norm: The norm of its float32 value.
         error: The norm of the difference, over `norm`. NaN if float32's value holds a NaN, and otherwise infinite
-            if only one side is not finite.
+            if only one side is not finite. For integers and booleans, the share of elements that differ.
     """
 
     path: str
@@ -86,7 +86,8 @@ class Runner:
         def objective(*arrays: Any) -> tuple[Any, Any]:
             main, (aux, _) = self._program(*arrays)
             parts = [
-                _named("loss" if is_loss(main) else "output", self._policy.cast_to_output(main)),
+                _named("loss" if is_loss(main) else "output", self._policy.cast_to_output(main))
+                or _named("output", main, _is_discrete),
                 _named("aux", self._policy.cast_to_output(aux)),
             ]
             self._names = [*([name for name, _ in part] for part in parts), [*map(self._subject.label, weights)]]
@@ -106,9 +107,13 @@ class Runner:
         return is_loss(self._program.results.fill([jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals])[0])
 
 
-def _named(root: str, tree: Any) -> list[tuple[str, Any]]:
+def _named(root: str, tree: Any, select: Callable[[Any], bool] = is_floating) -> list[tuple[str, Any]]:
     leaves = jax.tree.leaves_with_path(tree)
-    return [(f"{root}/{path_name(path)}" if path else root, leaf) for path, leaf in leaves if is_floating(leaf)]
+    return [(f"{root}/{path_name(path)}" if path else root, leaf) for path, leaf in leaves if select(leaf)]
+
+
+def _is_discrete(leaf: Any) -> bool:
+    return is_array(leaf) and (leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.integer))
 
 
 class Bench:
@@ -163,6 +168,8 @@ class Bench:
 
 
 def _difference(path: str, true: Any, got: Any) -> Difference:
+    if _is_discrete(true):
+        return Difference(path, math.sqrt(true.size), np.count_nonzero(true != got) / max(true.size, 1))
     if level(true) == NAN:
         return Difference(path, math.nan, math.nan)
     norm = distance = 0.0

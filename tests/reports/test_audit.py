@@ -300,3 +300,24 @@ def test_bad_input():
         mpjax.audit(mlp_loss)(weights("a"), X, loss_scale=0)
     with pytest.raises(ValueError, match="tolerance must be"):
         mpjax.audit(mlp_loss, tolerance="5%")
+
+
+def test_weights_stored_in_bfloat16_are_widened_as_in_the_step():
+    def loss(params, ids):
+        return jnp.log(params["table"][ids] @ params["w"]).mean()
+
+    params = {"table": jnp.full((4, 8), 1e5, jnp.bfloat16), "w": jnp.ones((8, 8), jnp.bfloat16)}
+    policy, args = mpjax.Policy("f16", param="bf16"), (params, jnp.arange(4))
+    assert [product.dtype for product in mpjax.explain(loss, policy)(*args).products] == ["f16"]
+    assert mpjax.audit(loss, policy)(*args).fault.layer == "w"
+
+
+def test_integer_results_are_compared():
+    w = jnp.ones((8, 2)).at[:, 1].add(1e-4)
+    report = mpjax.audit(lambda w, x: (x @ w).argmax(-1))(w, jnp.ones((4, 8)).at[0].set(-1))
+    assert (report.ok, report.output_error) == (False, 0.75)
+
+
+def test_a_function_that_is_cast_already_is_refused():
+    with pytest.raises(ValueError, match="under autocast already"):
+        mpjax.audit(mpjax.autocast(jnp.matmul))(jnp.ones((8, 8)), jnp.ones(8))
