@@ -1,5 +1,6 @@
 """A tree taken apart for a cast, a move or a check, and put together again with its ties."""
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -55,6 +56,8 @@ class Flat:
         opaque = [kind for kind in self.types if _is_model(kind)]
         if self.leaves and self.leaves[0] is self.tree and not (is_array(self.tree) or isinstance(self.tree, Number)):
             opaque = [type(self.tree)]
+        elif not all(map(is_concrete_type, self.types)):
+            opaque += [type(leaf) for leaf, dtype in zip(self.leaves, self.dtypes) if dtype is None and _hides(leaf)]
         if opaque:
             raise TypeError(
                 f"{caller} takes a pytree of arrays, and cannot look inside a {opaque[0].__name__}. "
@@ -82,7 +85,7 @@ class Flat:
         """Returns the indices of the optimizer state and the loss scale, less those that `where` asks for.
 
         An optimizer's paths repeat the parameters', so a filter such as "kernel" selects them by accident. It asks
-        for them only if it names their field or selects nothing else; or, the loss scale apart, selects everything.
+        for them only if it names their field or selects nothing else.
         """
         guards = self._guards()
         if where is None or not guards:
@@ -91,8 +94,6 @@ class Flat:
             return set()
         text = "" if callable(where) else re.compile(where).pattern
         asked = {guard for guard, name in _NAMES_A_GUARD.items() if name.search(text)}
-        if len(selected) == len(self.select(None)):
-            asked.add("opt_state")
         return {i for i, guard in guards.items() if guard not in asked}
 
     def raw_bytes(self, indices: Sequence[int], expected: str = "a numeric dtype") -> list[Offender]:
@@ -193,6 +194,13 @@ class Flat:
 def is_concrete_type(kind: type) -> bool:
     """Tells whether instances of `kind` are plain JAX arrays that hold data: no tracers, keys or NumPy arrays."""
     return kind.__name__ == "ArrayImpl"
+
+
+def _hides(leaf: Any) -> bool:
+    """Tells whether a leaf is a mapping or a dataclass that holds arrays, of a class that is no pytree."""
+    is_record = dataclasses.is_dataclass(leaf) and not callable(leaf)
+    fields = vars(leaf) if is_record and hasattr(leaf, "__dict__") else leaf if isinstance(leaf, Mapping) else {}
+    return any(map(is_array, jax.tree.leaves(list(fields.values()))))
 
 
 def _one_level(node: Any) -> tuple[list[Any], Any]:

@@ -37,6 +37,7 @@ def check_batch_sizes(batches: Any, *, axis: int = 0, shards: Any = None) -> int
         8
     """
     flat = Flat(batches)
+    flat.require_pytree("check_batch_sizes")
     parts = 1 if shards is None else _count(shards, axis, "shards")
     sizes = _row_counts(flat, axis)
     if not sizes and flat.leaves and all(map(_is_integer, flat.leaves)):
@@ -72,6 +73,7 @@ def pad_batch(batch: Any, multiple: Any, *, axis: int = 0) -> tuple[Any, Any]:
         (array([7, 8, 9, 7]), array([ True,  True,  True, False]))
     """
     flat = Flat(batch)
+    flat.require_pytree("pad_batch")
     parts = _count(multiple, axis, "multiple")
     sizes = _row_counts(flat, axis)
     size = _common_size(flat, sizes, axis)

@@ -55,10 +55,15 @@ def init_kernel(key: jax.Array, spec: Spec, x: Any, kernel_init: Initializer | N
     if kernel_init is None:
         kernel_init = jax.nn.initializers.normal(math.sqrt(2 / (fan_in * math.prod(size) + spec.features)))
     # Initializers read their fans from the last two axes, so every kernel is drawn in that order.
-    kernel = jnp.asarray(kernel_init(key, (*size, fan_in, spec.features), jnp.float32), jnp.float32)
-    if spec.transposed:
-        kernel = _swap_channels(kernel, spec.groups)
-    return kernel if spec.layout == "NHWC" else jnp.moveaxis(kernel, (-1, -2), (0, 1))
+    drawn = kernel_init(key, (*size, fan_in, spec.features), jnp.float32)
+
+    def arranged(kernel: Any) -> jax.Array:
+        kernel = jnp.asarray(kernel, jnp.float32)
+        if spec.transposed:
+            kernel = _swap_channels(kernel, spec.groups)
+        return kernel if spec.layout == "NHWC" else jnp.moveaxis(kernel, (-1, -2), (0, 1))
+
+    return jax.tree.map(arranged, drawn)  # Flax's `with_partitioning` returns the kernel in a box
 
 
 def apply(spec: Spec, params: Mapping[str, Any], x: Any) -> jax.Array:

@@ -174,3 +174,11 @@ def test_parameters_that_do_not_fit():
         conv.init(KEY, spec, 3)
     with pytest.raises(TypeError, match=r"takes \(key, spec, x\)"):
         conv.init(spec, KEY, x)
+
+
+def test_a_partitioned_initializer_keeps_its_names():
+    names, x = (None, None, None, "model"), jnp.ones((1, 5, 5, 4))
+    layer = conv.Conv(6, 3, kernel_init=linen.with_partitioning(jax.nn.initializers.ones, names))
+    variables = layer.init(jax.random.key(0), x)
+    assert linen.get_partition_spec(variables)["params"]["kernel"] == jax.P(*names)
+    assert layer.apply(variables, x)[0, 2, 2].tolist() == [36] * 6

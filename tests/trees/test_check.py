@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 
 import jax
@@ -84,3 +85,12 @@ def test_warns_at_the_caller():
     assert caught[0].filename == __file__
     with pytest.raises(ValueError, match="on_error"):
         mpjax.check_params({}, on_error="ignore")
+
+
+@pytest.mark.parametrize(
+    "call", [mpjax.check_params, mpjax.all_finite, mpjax.to_full_precision, mpjax.check_batch_sizes]
+)
+@pytest.mark.parametrize("kind", [dataclasses.make_dataclass("Holder", ["w"]), type("Holder", (dict,), {})])
+def test_arrays_that_a_walk_cannot_see_are_refused_at_any_depth(call, kind):
+    with pytest.raises(TypeError, match="cannot look inside a Holder"):
+        call([jnp.ones(2), kind(w=jnp.ones(3, jnp.bfloat16))])
