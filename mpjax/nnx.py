@@ -11,9 +11,10 @@ from flax import nnx
 from mpjax._base.dtypes import BF16, F32
 from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy, as_policy
-from mpjax._training.gradients import batch_gradients, fold
+from mpjax._training.gradients import batch_gradients
 from mpjax._training.graphs import Graph, value_of
 from mpjax._training.info import StepInfo
+from mpjax._training.inputs import fold
 from mpjax._training.loss_scale import LossScale
 from mpjax._training.options import Options, step_options, unpack
 from mpjax._training.record import new_record, place_like
@@ -110,7 +111,7 @@ def train_step(
     options = step_options(loss_fn, accumulate, weight, axis_name)
 
     @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2,) if donate else ())
-    def pure_step(definition: Any, layout: Any, before: Any, batch: Any, arrays: Any, rng: Any) -> Any:
+    def pure_step(definition: Any, layout: Any, before: Any, batch: Any, arrays: Any, *, rng: Any = None) -> Any:
         def call(model: Any, others: Any, batch: Any, arrays: Any, rng: Any) -> Any:
             structure, positions = layout
             rest = structure.unflatten(put(arrays, positions, others))
@@ -118,13 +119,15 @@ def train_step(
             return unpack(output, 2, "(loss, aux)") if has_aux else (output, None)
 
         graph = Graph(definition, before)
-        values, sown, info = _step(call, options, graph, batch, arrays, rng)
+        values, sown, removed, info = _step(call, options, graph, batch, arrays, rng)
         # Frozen weights stay out of the results, which would copy them. Donated ones must come back.
         values = {name: value for name, value in values.items() if donate or not _same(value, graph.values[name])}
         bare = {name: values.pop(name) for name in list(values) if not isinstance(graph.leaves[name], nnx.Variable)}
-        return [values.get(name) for name in graph.leaves], graph.state(bare | sown), info
+        gone = {i: None for i, name in enumerate(graph.leaves) if name in removed}  # keys cross jit as they are
+        return [values.get(name) for name in graph.leaves], graph.state(bare | sown), gone, info
 
-    def step(model: Any, optimizer: Optimizer, batch: Any, *rest: Any, rng: Any = None) -> StepInfo:
+    def step(model: Any, optimizer: Optimizer, batch: Any, *rest: Any, **keys: Any) -> StepInfo:
+        # NNX's transformations refuse a function with a keyword-only parameter, so `rng` is not declared here.
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 f"mpjax.nnx.train_step: the second argument, a {type(optimizer).__name__}, has no policy. "
@@ -137,18 +140,23 @@ def train_step(
         definition, flat = nnx.flatten(nodes)
         arrays = put(leaves, positions, [None] * len(positions))
         before = list(map(value_of, flat.leaves))
-        after, attributes, info = pure_step(definition, (structure, positions), before, batch, arrays, rng)
+        after, attributes, removed, info = pure_step(definition, (structure, positions), before, batch, arrays, **keys)
         for variable, value in zip(flat.leaves, after):
             if value is not None:
                 variable.set_raw_value(value)
         nnx.update(nodes, attributes)
+        if removed:
+            popped = {id(leaf) for leaf in pick(flat.leaves, removed)}
+            for node in (model, *nodes[2]):
+                if not isinstance(node, nnx.Variable):
+                    nnx.pop(node, lambda _, leaf: id(leaf) in popped)
         return info
 
     return step
 
 
 def _step(call: Callable[..., Any], options: Options, graph: Graph, batch: Any, arrays: Any, rng: Any) -> Any:
-    """Returns the graph's new values, the variables that the loss created, and the report."""
+    """Returns the graph's new values, the variables that the loss created and removed, and the report."""
     model, optimizer, _ = graph.build({})
     record, count = nnx.as_pure(optimizer.mpjax), optimizer.step[...]
     trained = nnx.as_pure(nnx.state(model, optimizer.wrt))
@@ -163,6 +171,7 @@ def _step(call: Callable[..., Any], options: Options, graph: Graph, batch: Any, 
     # nnx.scan and its like hand back every variable as a new value, so weights and keys are taken as constant.
     keys, constant = of_type(nnx.RngKey), {*params, *of_type(nnx.Param | nnx.RngKey)}
     sown_forms: dict[str, Any] = {}
+    removed: set[str] = set()
 
     def objective(params: Any, variables: dict[str, Any], batch: Any, arrays: Any, rng: Any) -> Any:
         values = params | variables
@@ -170,15 +179,17 @@ def _step(call: Callable[..., Any], options: Options, graph: Graph, batch: Any, 
             values |= fold({name: values[name] for name in keys}, jax.lax.axis_index(options.axes))
         model, _, others = graph.build(values)
         loss, aux = call(model, others, batch, arrays, rng)
-        changed, sown = {}, {}
-        for name, leaf in graph.read((model, None, others)).items():
+        changed, sown, leaves = {}, {}, graph.read((model, None, others))
+        removed.update(variables.keys() - leaves.keys())
+        for name, leaf in leaves.items():
             if name not in values or _form(value_of(leaf)) != _form(values[name]):
                 sown[name], sown_forms[name] = jax.tree.flatten(leaf)
             elif name not in constant and not _same(value_of(leaf), values[name]):
                 changed[name] = value_of(leaf)
         return loss, changed, (aux, sown)
 
-    result = batch_gradients(objective, options, record, params, variables, batch, arrays, fold(rng, count))
+    totals = graph.names_within(nnx.metrics.Average) if options.axes else ()
+    result = batch_gradients(objective, options, record, params, variables, batch, arrays, fold(rng, count), totals)
     aux, sown = result.aux
 
     def apply(values: dict[str, Any], grads: dict[str, Any]) -> dict[str, Any]:
@@ -199,7 +210,7 @@ def _step(call: Callable[..., Any], options: Options, graph: Graph, batch: Any, 
     values |= {name: result.changed[name] for name in of_type(nnx.RngCount).intersection(result.changed)}
     ours = nnx.State({"step": count + 1, "mpjax": nnx.state(jax.tree.map(nnx.OptState, record))})
     values |= dict(zip(graph.names(1, ours), (value_of(leaf) for _, leaf in nnx.to_flat_state(ours))))
-    return values, {name: sown_forms[name].unflatten(leaves) for name, leaves in sown.items()}, info
+    return values, {name: sown_forms[name].unflatten(leaves) for name, leaves in sown.items()}, removed, info
 
 
 def _same(new: Any, old: Any) -> bool:

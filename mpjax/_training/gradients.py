@@ -1,18 +1,19 @@
 """The loss and gradient of a whole batch, over its micro-batches and shards."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mpjax._base.dtypes import BF16
+from mpjax._base.dtypes import BF16, F32
 from mpjax._base.internals import varying_axes
 from mpjax._base.paths import is_floating
 from mpjax._training import parts
 from mpjax._training.axes import Axes, largest, ordered, replicated_along, tracked, vary
+from mpjax._training.inputs import explained, fold
 from mpjax._training.layout import keep_sharding
 from mpjax._training.options import Options
 from mpjax._training.record import Record
@@ -42,8 +43,12 @@ def batch_gradients(
     batch: Any,
     rest: tuple[Any, ...],
     rng: Any,
+    totals: Collection[str] = (),
 ) -> Gradients:
-    """Differentiates `objective` under the record's policy and scale, passing `variables` from part to part."""
+    """Differentiates `objective` under the record's policy and scale, passing `variables` from part to part.
+
+    The variables named in `totals` take what every shard adds to them. Shards agree on the others.
+    """
     axes, marked = options.axes, tracked(options.axes)
     params = widen(params) if record.policy.param == BF16 else params
     policy = dataclasses.replace(record.policy, output=None)  # It would round the loss and the statistics.
@@ -53,7 +58,8 @@ def batch_gradients(
 
     def one_part(variables: dict[str, Any], part: Any, weight: Any, rng: Any) -> tuple[Any, Any, dict[str, Any], Any]:
         def loss_fn(params: Any, variables: dict[str, Any], part: Any, rest: Any, rng: Any, weight: Any) -> Any:
-            loss, changed, aux = objective(params, variables, part, rest, rng)
+            with explained(part, rest, options):
+                loss, changed, aux = objective(params, variables, part, rest, rng)
             # Each part is differentiated as its share of the whole batch's loss. Its values then round, and overflow,
             # as they would in one piece, and shards may pass gradients to each other, as under a synchronised norm.
             loss = vary(_as_loss(loss), marked)
@@ -63,7 +69,8 @@ def batch_gradients(
         (loss, (changed, aux)), grads = value_and_grad(loss_fn, policy, has_aux=True)(
             local_params, variables, part, rest, rng, weight, loss_scale=record.loss_scale
         )
-        changed = {name: jax.tree.map(_cast_like, new, variables[name]) for name, new in changed.items()}
+        grads = jax.tree.map(lambda x, grad: jnp.zeros_like(x, F32) if grad is None else grad, local_params, grads)
+        changed = {name: jax.tree.map(_stored_like, new, variables[name]) for name, new in changed.items()}
         if weight is not None:
             loss, grads = jax.tree.map(lambda x: jnp.where((weight > 0) | jnp.isfinite(x), x, 0), (loss, grads))
             changed = {
@@ -90,22 +97,22 @@ def batch_gradients(
     _check_axes(loss, params, axes)
     if axes:
         weight = None if weights is None else vary(weights.mean(), marked)
+
+        def add_up(new: Any, old: Any) -> Any:
+            return old + lax.psum(new - old, replicated_along(old, axes))
+
+        def agree(new: Any, old: Any) -> Any:
+            return _agree(new, weight, replicated_along(old, axes))
+
         loss = lax.psum(loss, axes)
         grads = jax.tree.map(lambda grad, param: _sum_gradient(grad, param, axes), grads, params)
         changed = {
-            name: jax.tree.map(
-                lambda new, old: _agree(new, weight, replicated_along(old, axes)), value, variables[name]
-            )
+            name: jax.tree.map(add_up if name in totals else agree, value, variables[name])
             for name, value in changed.items()
         }
         aux = jax.tree.map(lambda x: x if jnp.ndim(x) else parts.shard_mean(vary(x, marked), weight, axes), aux)
     grads = jax.tree.map(_cast_like, grads, params)
     return Gradients(loss, grads, changed, record.policy.cast_to_output(aux), has_weight)
-
-
-def fold(rng: Any, index: Any) -> Any:
-    """Folds `index` into a key, or into each key of a tree."""
-    return jax.tree.map(lambda key: jax.random.fold_in(key, index), rng)
 
 
 def _accumulate(
@@ -132,6 +139,13 @@ def _as_loss(loss: Any) -> jax.Array:
 
 def _cast_like(new: Any, old: Any) -> Any:
     return new.astype(old.dtype) if is_floating(new) and is_floating(old) else new
+
+
+def _stored_like(new: Any, old: Any) -> Any:
+    """`new` in the dtype of `old` and, on explicit mesh axes, in its sharding."""
+    sharding = jax.typeof(old).sharding
+    moved = sharding.mesh.explicit_axes and jax.typeof(new).sharding.spec != sharding.spec
+    return _cast_like(jax.sharding.reshard(new, sharding) if moved else new, old)
 
 
 def _check_axes(loss: jax.Array, params: Any, axes: Axes) -> None:

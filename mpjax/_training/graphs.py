@@ -45,6 +45,11 @@ class Graph:
         """The names of the leaves in `state`, a state of the object at `index`."""
         return [_name((index, *path)) for path, _ in nnx.to_flat_state(state)]
 
+    def names_within(self, kind: type) -> set[str]:
+        """The names of the leaves that objects of type `kind` hold directly."""
+        holders = {path for path, node in nnx.iter_graph(self.build({})) if isinstance(node, kind)}
+        return {name for name in self.leaves if self._paths[name][:-1] in holders}
+
 
 def value_of(leaf: Any) -> Any:
     """What a variable holds; a bare array is its own value."""

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 
 from mpjax._base.paths import path_name
-from mpjax._training.gradients import batch_gradients, fold
+from mpjax._training.gradients import batch_gradients
 from mpjax._training.info import StepInfo
+from mpjax._training.inputs import check_params_form, fold
+from mpjax._training.loss_scale import is_inexact
 from mpjax._training.options import step_options, unpack
 from mpjax._training.record import Record
 from mpjax._training.update import guarded_update, with_loss
@@ -73,6 +75,7 @@ def train_step(
     def step(state: Any, batch: Any, *rest: Any, rng: Any = None) -> tuple[Any, StepInfo]:
         record, variables = _record_of(state), _variables_of(state, fields)
         tx = getattr(state, "tx", None)
+        check_params_form(state.params, options, record)
         check_master_weights(state.params, tx, record.policy)
         rng = fold(rng, state.step)
         result = batch_gradients(objective, options, record, state.params, variables, batch, rest, rng)
@@ -80,7 +83,9 @@ def train_step(
         def apply(state: Any, grads: Any) -> Any:
             swap = {} if tx is None else {"tx": with_loss(tx, result.loss)}
             new = dataclasses.replace(state, **result.changed, **swap).apply_gradients(grads=grads)
-            return dataclasses.replace(new, **dict.fromkeys(swap, tx))
+            # Integers have no gradient, but weight decay would truncate them.
+            params = jax.tree.map(lambda new, old: new if is_inexact(old) else old, new.params, state.params)
+            return dataclasses.replace(new, params=params, **dict.fromkeys(swap, tx))
 
         opt_state = getattr(state, "opt_state", state)
         new, record, info = guarded_update(

@@ -4,6 +4,7 @@ A skip is a select on each leaf, not a branch. XLA fuses it into the optimizer's
 read and written once, in place.
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -58,7 +59,15 @@ def guarded_update(
     @jax.jit
     def propose(grads: Any) -> list[Any]:
         before = widen(old) if stored_half else old
-        after = structure.flatten_up_to(apply(structure.unflatten(before), grads))
+        proposed = apply(structure.unflatten(before), grads)
+        try:
+            after = structure.flatten_up_to(proposed)
+        except ValueError as error:
+            error.add_note(
+                "train_step: the update changed the state's structure, so a skip could not restore it. Give each "
+                "field that the update sets an array from the start, not None."
+            )
+            raise
         return [None if new is same else new for new, same in zip(after, before)]
 
     norm, finite, square_fits = global_norm(_read_by(propose, result.grads), apart=varying_axes(result.loss))
@@ -88,9 +97,15 @@ def guarded_update(
 
 def with_loss(tx: Any, loss: jax.Array) -> Any:
     """`tx`, given the loss as `value=`, which transformations such as `reduce_on_plateau` ask for."""
-    if type(tx) is not optax.GradientTransformationExtraArgs:
-        return tx
-    return type(tx)(tx.init, lambda *args, **kwargs: tx.update(*args, **{"value": loss, **kwargs}))
+
+    def update(*args: Any, **kwargs: Any) -> Any:
+        return tx.update(*args, **{"value": loss, **kwargs})
+
+    if type(tx) is optax.MultiSteps:
+        given = copy.copy(tx)
+        vars(given)["update"] = update
+        return given
+    return type(tx)(tx.init, update) if type(tx) is optax.GradientTransformationExtraArgs else tx
 
 
 def _read_by(propose: Any, grads: Any) -> list[jax.Array]:

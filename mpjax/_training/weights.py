@@ -38,17 +38,24 @@ def check_master_weights(params: Any, tx: Any, policy: Policy, *, also: Any = No
 def _trained(names: list[str], params: Any, tx: Any) -> list[str]:
     """Those of `names` whose update depends on their gradient.
 
-    A NaN gradient gets through any real optimizer, even at a learning rate of zero, and not through a frozen one.
+    Even at a learning rate of zero, a NaN gets through an optimizer; and through one that drops NaN, the sign does.
+    If neither moves any weight, the optimizer is only waiting, and none is taken to be frozen.
     """
 
-    def probe() -> list[jax.Array]:
-        ones, nans = (jax.tree.map(lambda x, v=v: jnp.full(jnp.shape(x), v, jnp.float32), params) for v in (1, jnp.nan))
-        updates, _ = with_loss(tx, jnp.float32(1)).update(nans, tx.init(ones), ones)
-        by_name = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(updates)}
-        return [jnp.isnan(by_name[name].ravel()[:1]).any() for name in names]
+    def probe() -> dict[str, jax.Array]:
+        def full(value: float) -> Any:
+            return jax.tree.map(lambda x: jnp.full(jnp.shape(x), value, jnp.float32), params)
+
+        def first_updates(gradient: float) -> dict[str, jax.Array]:
+            updates, _ = with_loss(tx, jnp.float32(1)).update(full(gradient), tx.init(full(1)), full(1))
+            return {path_name(path): leaf.ravel()[:1] for path, leaf in jax.tree.leaves_with_path(updates)}
+
+        nan, up, down = map(first_updates, (jnp.nan, 1, -1))
+        return {name: (jnp.isnan(nan[name]) | (jnp.signbit(up[name]) != jnp.signbit(down[name]))).any() for name in up}
 
     # Compiled ahead of time, it runs at once even under jit or eval_shape, and XLA builds none of the arrays.
-    return [name for name, moved in zip(names, jax.jit(probe).lower().compile()()) if bool(moved)]
+    moved = jax.device_get(jax.jit(probe).lower().compile()())
+    return [name for name in names if moved[name]] if any(moved.values()) else names
 
 
 def _dtype(leaf: Any) -> Any:

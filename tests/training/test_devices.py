@@ -17,6 +17,7 @@ import mpjax
 from mpjax import Reason
 from mpjax._demo.model import Transformer
 from tests.training.helpers import (
+    NormState,
     assert_identical,
     make_state,
     masked_loss,
@@ -295,3 +296,21 @@ def test_a_transformer_with_its_fused_kernels(how):
     else:
         after, _ = agreed(spread(how, mpjax.train_step(loss, axis_name="data", **options))(state, tokens))
     assert relative_error(moved(state, after), jax.jit(jax.grad(loss))(state.params, tokens)) < 2e-3
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2, "weight": "equal"}])
+def test_statistics_keep_their_sharding_after_a_tensor_parallel_layer(options):
+    def loss(params, stats, x):
+        hidden = x @ params["w"]
+        return jnp.square(hidden).mean(), {"mean": 0.5 * (stats["mean"] + hidden.mean(0))}
+
+    def run(place):
+        fields = {"params": {"w": place(jnp.eye(16), P(None, "m"))}, "batch_stats": {"mean": place(jnp.ones(16), P())}}
+        state = mpjax.initialize(NormState.create(apply_fn=None, tx=optax.sgd(1.0), **fields))
+        step = mpjax.train_step(loss, mutable="batch_stats", **options)
+        return step(state, place(mlp_batch()["x"], P("d")))[0].batch_stats["mean"]
+
+    with jax.set_mesh(jax.make_mesh((4, 2), ("d", "m"), (jax.sharding.AxisType.Explicit,) * 2)):
+        found = run(jax.device_put)
+    assert found.sharding.is_fully_replicated
+    np.testing.assert_allclose(found, run(lambda x, _: x), atol=1e-6)

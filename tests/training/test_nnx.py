@@ -186,3 +186,42 @@ def test_a_plain_optimizer_is_refused():
     model = Net()
     with pytest.raises(TypeError, match=r"mpjax\.nnx\.Optimizer"):
         mpjax.nnx.train_step(loss_fn)(model, nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param), mlp_batch())
+
+
+def linear_with_optimizer(key):
+    model = nnx.Linear(8, 8, rngs=nnx.Rngs(key))
+    return model, mpjax.nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+
+
+def test_a_variable_that_the_loss_pops_is_gone():
+    model, optimizer = linear_with_optimizer(0)
+    model.penalty = nnx.Intermediate(jnp.float32(100))
+    step = mpjax.nnx.train_step(lambda m, x: m(x).mean() + sum(jax.tree.leaves(nnx.pop(m, nnx.Intermediate))))
+    assert [float(step(model, optimizer, jnp.zeros((2, 8))).loss) > 50 for _ in range(2)] == [True, False]
+
+
+def test_random_streams_in_the_batch_are_refused():
+    step = mpjax.nnx.train_step(lambda model, batch: model(batch["rngs"].normal((2, 8))).mean())
+    with pytest.raises(TypeError, match=r"'rngs/default/count'.*in the batch.*later argument"):
+        step(*linear_with_optimizer(0), {"rngs": nnx.Rngs(0)})
+
+
+def test_an_ensemble_trains_under_nnx_vmap():
+    keys, x = jax.random.split(jax.random.key(0), 2), jnp.ones((2, 4, 8))
+    step = mpjax.nnx.train_step(lambda model, x: jnp.square(model(x)).mean())
+    ensemble, one = nnx.vmap(linear_with_optimizer)(keys), linear_with_optimizer(keys[1])
+    nnx.vmap(step)(*ensemble, x)
+    step(*one, x[1])
+    np.testing.assert_allclose(ensemble[0].kernel[1], one[0].kernel[...], atol=1e-6)
+
+
+def test_an_average_counts_every_shard():
+    def loss(model, batch, metric):
+        metric.update(values=batch[:, 0], mask=batch[:, 0] < 6)
+        return model(batch).mean()
+
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:4])
+    specs, metric = (jax.P(), jax.P(), jax.P("d"), jax.P()), nnx.metrics.Average()
+    step = nnx.shard_map(mpjax.nnx.train_step(loss, axis_name="d"), mesh=mesh, in_specs=specs, out_specs=jax.P())
+    step(*linear_with_optimizer(0), jnp.arange(16.0)[:, None] * jnp.ones(8), metric)
+    assert (metric.compute(), metric.count[...]) == (2.5, 6)

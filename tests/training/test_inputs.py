@@ -1,0 +1,112 @@
+"""Unusual states and arguments: each trains as it would in Flax, or is refused with the fix."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+
+import mpjax
+from tests.training.helpers import linear_loss, make_state
+
+ONES = jnp.ones(8)
+DROPPING_NAN = {
+    "zero_nans": lambda tx: optax.chain(optax.zero_nans(), tx),
+    "apply_if_finite": lambda tx: optax.apply_if_finite(tx, 5),
+    "skip_not_finite": lambda tx: optax.MultiSteps(tx, 2, should_skip_update_fn=optax.skip_not_finite),
+}
+
+
+@pytest.mark.parametrize("wrap", [*DROPPING_NAN.values(), lambda tx: optax.conditionally_mask(tx, lambda n: n >= 5)])
+def test_half_weights_are_refused_whatever_the_optimizer_drops(wrap):
+    with pytest.raises(mpjax.CheckError, match="w: bfloat16"):
+        make_state({"w": ONES.astype(jnp.bfloat16)}, wrap(optax.sgd(optax.linear_schedule(0, 1, 10))))
+
+
+@pytest.mark.parametrize("wrap", DROPPING_NAN.values(), ids=DROPPING_NAN)
+def test_a_frozen_half_base_is_still_accepted(wrap):
+    tx = optax.selective_transform(optax.adam(0.1), freeze_mask={"base": True, "w": False})
+    assert make_state({"base": ONES.astype(jnp.bfloat16), "w": ONES}, wrap(tx)).params["base"].dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2, "weight": "equal"}])
+def test_integer_parameters_never_change(options):
+    state = make_state({"w": ONES, "codes": jnp.full(8, 100, jnp.int8)}, optax.adamw(0.5, weight_decay=0.5))
+    step = mpjax.train_step(lambda p, x: (x * p["w"] * p["codes"]).mean(), **options)
+    state, _ = step(state, jnp.ones((2, 8)))
+    assert (state.params["codes"].dtype, state.params["codes"].tolist()) == (jnp.int8, [100] * 8)
+    np.testing.assert_allclose(state.params["w"], 0.25, rtol=1e-4)
+
+
+def test_an_optimizer_inside_multisteps_gets_the_loss():
+    tx = optax.MultiSteps(optax.chain(optax.sgd(1.0), optax.contrib.reduce_on_plateau()), 1)
+    state, info = mpjax.train_step(linear_loss)(make_state({"w": ONES}, tx), ONES)
+    assert state.opt_state.inner_opt_state[1].best_value == info.loss == 8
+
+
+class Unset(TrainState):
+    last: Any = None
+
+    def apply_gradients(self, *, grads):
+        return super().apply_gradients(grads=grads, last=grads)
+
+
+def plain():
+    return make_state({"w": ONES})
+
+
+def noisy(params, x, rngs):
+    return linear_loss(params, x + rngs.normal(x.shape))
+
+
+def step_with_module():
+    mpjax.train_step(lambda p, x: p["m"](x).sum())(make_state({"m": nnx.Linear(8, 8, rngs=nnx.Rngs(0))}), ONES)
+
+
+def step_with_unset_field():
+    state = Unset.create(apply_fn=None, params={"w": ONES}, tx=optax.sgd(1.0))
+    mpjax.train_step(linear_loss)(mpjax.initialize(state), ONES)
+
+
+def step_with_flax_fp8():
+    state = make_state({"params": {"w": ONES}, "_overwrite_with_gradient": {"scale": ONES}}, policy="f16")
+    mpjax.train_step(lambda p, x: linear_loss(p["params"], x))(state, ONES)
+
+
+def step_with_labels_apart():
+    step = mpjax.train_step(lambda p, x, y: (x @ p["w"] - y).mean(), accumulate=2, weight="equal")
+    step(plain(), jnp.ones((4, 8)), jnp.ones(4))
+
+
+MISTAKES = {
+    r"changed '0/default/count'.*would be lost": lambda: mpjax.train_step(noisy)(plain(), ONES, nnx.Rngs(0)),
+    r"rng= takes a key.*int32": lambda: mpjax.train_step(linear_loss)(plain(), ONES, rng=0),
+    r"functools\.partial": lambda: mpjax.train_step(lambda p, x, train: 1.0 if train else 0.0)(plain(), ONES, True),
+    "params/m is an NNX module": step_with_module,
+    "an array from the start": step_with_unset_field,
+    "_overwrite_with_gradient": step_with_flax_fp8,
+    "divides only the batch": step_with_labels_apart,
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes_are_explained(message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        MISTAKES[message]()
+
+
+def test_everything_runs_without_rank_promotion():
+    def loss(params, x):
+        y = mpjax.conv.apply(spec, params, x)
+        return mpjax.conv.avg_pool(y, 2).mean(), y.sum((1, 2, 3))
+
+    spec, x = mpjax.conv.Spec(8, 3), jnp.ones((3, 6, 6, 8))
+    with jax.numpy_rank_promotion("raise"):
+        state = make_state(mpjax.conv.init(jax.random.key(0), spec, x), optax.adam(0.1), mpjax.Policy("f16", "bf16"))
+        step = mpjax.train_step(loss, has_aux=True, accumulate=2, weight=len)
+        _, info = step(state, mpjax.pad_batch(x, 4)[0])
+    assert (int(info.reason), info.aux.shape) == (0, (4,))
