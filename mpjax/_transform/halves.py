@@ -106,17 +106,6 @@ def _standardised_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array
     return standardised(*primals), dx * scale + (x - mean) * dscale + (dbias - dmean * scale)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def flipped(half: Any, axes: tuple[int, ...], kernel: jax.Array) -> jax.Array:
-    """A kernel rounded before it is reversed: XLA knows a transposed convolution by the reversal next to it."""
-    return jax.lax.rev(kernel.astype(half), axes).astype(kernel.dtype)
-
-
-@flipped.defjvp
-def _flipped_jvp(half: Any, axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return flipped(half, axes, *primals), jax.lax.rev(tangents[0], axes)
-
-
 @jax.custom_jvp
 def with_slope(x: jax.Array, value: jax.Array, slope: Any) -> jax.Array:
     """`value`, differentiated as `slope * x`."""

@@ -59,7 +59,7 @@ def _on_cuda(stock: Stock, rounding: Rounding, partitioned: bool, a: Any, b: Any
     if stock.primitive.name == "conv_general_dilated":
         # cuDNN has no float32 result for half operands: XLA would run the whole convolution in float32.
         room = headroom(half) if result != half and not rounding.backward else 1.0
-        return stock(a / room, b.astype(half)).astype(result) * room
+        return stock(a / room, _as_cudnn_kernel(stock, b.astype(half))).astype(result) * room
     # XLA would merge dots that share an operand, and then copy their results and cotangents apart and together.
     # On a mesh the barrier would cost more, since each dot would gather that operand for itself.
     b = b.astype(half)
@@ -68,6 +68,15 @@ def _on_cuda(stock: Stock, rounding: Rounding, partitioned: bool, a: Any, b: Any
     # Under tensor parallelism a float32 result would double the traffic between cards.
     emitted = half if rounding.accumulates and partitioned else result
     return stock(a, b, *rest, preferred_element_type=emitted).astype(result)
+
+
+def _as_cudnn_kernel(stock: Stock, kernel: Any) -> jax.Array:
+    """XLA knows a transposed convolution by a reversal next to it. Otherwise it fills the input with zeros."""
+    params = dict(stock.params)
+    if set(params["lhs_dilation"]) <= {1}:
+        return kernel
+    spatial = params["dimension_numbers"].rhs_spec[2:]
+    return jax.lax.rev(jax.lax.optimization_barrier(jax.lax.rev(kernel, spatial)), spatial)
 
 
 def _kernel_gradient(stock: Stock, result: np.dtype, a: Any, b: Any) -> jax.Array:

@@ -54,9 +54,6 @@ class _Narrower:
     def steps_for(self, step: Step) -> Iterator[Step]:
         if step in self.rounded:
             yield from self._sharing_copies(step)
-        elif self._is_flipped_kernel(step):
-            flip = functools.partial(halves.flipped, self.half, step.params["dimensions"])
-            yield Rewrite.of(step, lambda kernel: [flip(kernel)])
         elif self._is_inner_activation(step) and (
             found := self._pool(step) or self._epilogue(step) or self._relu(step) or self._sum(step)
         ):
@@ -64,10 +61,6 @@ class _Narrower:
             yield Rewrite.of(step, lambda *args: [fun(*args).astype(F32)], operands)
         else:
             yield step
-
-    def _is_flipped_kernel(self, step: Step) -> bool:
-        reader = step.primitive.name == "rev" and self.graph.only_consumer(step.outvars[0])
-        return reader in self.rounded and self._is_convolved(step.outvars[0])
 
     def _is_inner_activation(self, step: Step) -> bool:
         if isinstance(step, Rewrite) or len(step.outvars) != 1 or step.outvars[0] in self.graph.returned:
