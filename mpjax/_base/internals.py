@@ -69,6 +69,11 @@ def can_checkpoint(eqn: Any) -> bool:
     return not touches_reference and not any(kind.filter_not_in(eqn.effects) for kind in allowed)
 
 
+def asks_to_be_inlined(eqn: Any) -> bool:
+    """Whether a `jit` has `inline=True`. jax 0.10 inlines those while tracing, and later versions keep them."""
+    return getattr(eqn.params["inline"], "name", None) == "JAX_LATE"
+
+
 def is_relu(eqn: Any) -> bool:
     """Whether an equation is `jax.nn.relu` itself, derivative included."""
     return _is_own_rule(eqn, f"relu at {nn_functions.__file__}")

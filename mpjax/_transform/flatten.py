@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
-from mpjax._base.internals import is_softmax, open_jaxpr, stop_gradient_step, transforms, user_line
+from mpjax._base.internals import asks_to_be_inlined, is_softmax, open_jaxpr, stop_gradient_step, transforms, user_line
 from mpjax._transform.graph import Atom, Graph
 from mpjax._transform.primitives import is_product
 
-# A call with no products and at most this many steps, such as `jnp.where`, is inlined however often it is used.
+# A call of at most this many steps is inlined however often it is used, if it has no products or asks to be.
 _HELPER_STEPS = 200
 
 
@@ -64,7 +64,8 @@ def flatten(closed: Any, *, hoist_constants: bool = True) -> Graph:
             return False
         body, body_consts = open_jaxpr(eqn.params["jaxpr"])
         size, products, _ = contents(body)
-        return (hoist_constants or not body_consts) and (uses[body] == 1 or (not products and size <= _HELPER_STEPS))
+        is_helper = size <= _HELPER_STEPS and (not products or asks_to_be_inlined(eqn))
+        return (hoist_constants or not body_consts) and (uses[body] == 1 or is_helper)
 
     def copy(body: Jaxpr, names: dict[Var, Atom], caller: Any) -> Sequence[Atom]:
         def renamed(atoms: Sequence[Atom]) -> list[Atom]:

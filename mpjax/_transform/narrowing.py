@@ -6,26 +6,24 @@ the others can often read that copy too.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
 
 from jax.extend.core import Var
 
 from mpjax._base.dtypes import F32
 from mpjax._base.internals import is_relu
-from mpjax._transform import epilogues, halves
-from mpjax._transform.activations import find_activation, is_tanh_gelu
+from mpjax._transform import halves
 from mpjax._transform.decisions import Decision, frozen_by_scope
+from mpjax._transform.epilogues import operations
+from mpjax._transform.epilogues.pattern import Epilogues, Replacement, is_row
 from mpjax._transform.facts import Facts
-from mpjax._transform.graph import Atom, Graph, Rewrite, Step, as_written, evaluate
+from mpjax._transform.graph import Atom, Graph, Rewrite, Step, as_written
 from mpjax._transform.kernels.pooling import indexed_max_pool
 from mpjax._transform.primitives import LAYOUT, MOVES, size
 from mpjax._transform.streams import is_deviation, norm_inputs, residual_sums
 
 # After any other step XLA would store a costly part of the derivative, to spare the bias's gradient repeating it.
 _CHEAP_TO_TRANSPOSE = LAYOUT | MOVES | {"add", "mul"}
-
-Replacement = tuple[Callable[..., Any], Sequence[Atom]]
 
 
 def narrow(graph: Graph, decisions: dict[Step, Decision], facts: Facts, kernels: Collection[Step]) -> Graph:
@@ -49,18 +47,21 @@ class _Narrower:
         self.rounded = {step: decision.rounding for step, decision in decisions.items() if decision.rounding}
         self.half = next(iter(self.rounded.values())).half
         self.sums, self.normalised = residual_sums(graph), norm_inputs(graph)
+        epilogues = Epilogues(graph, facts, self.rounded, self.half)
+        self.rules = self._pool, epilogues.activation, epilogues.convolution_sum, self._relu, self._sum
         self.copies: dict[Var, dict[Step, Var]] = {}
 
     def steps_for(self, step: Step) -> Iterator[Step]:
         if step in self.rounded:
             yield from self._sharing_copies(step)
-        elif self._is_inner_activation(step) and (
-            found := self._pool(step) or self._epilogue(step) or self._relu(step) or self._sum(step)
-        ):
+        elif self._is_inner_activation(step) and (found := self._replacement(step)):
             fun, operands = found
             yield Rewrite.of(step, lambda *args: [fun(*args).astype(F32)], operands)
         else:
             yield step
+
+    def _replacement(self, step: Step) -> Replacement | None:
+        return next(filter(None, (rule(step) for rule in self.rules)), None)
 
     def _is_inner_activation(self, step: Step) -> bool:
         if isinstance(step, Rewrite) or len(step.outvars) != 1 or step.outvars[0] in self.graph.returned:
@@ -97,40 +98,6 @@ class _Narrower:
         narrowed = functools.partial(halves.half_cotangent, self.half)
         return (lambda x: narrowed(pool(narrowed(x))), step.invars) if pool else None
 
-    def _epilogue(self, step: Step) -> Replacement | None:
-        """An activation between two matmuls runs in the first, as does the bias before it."""
-        readers = self.graph.consumers(step.outvars[0])
-        if not all(reader in self.rounded and reader.primitive.name == "dot_general" for reader in readers):
-            return None
-        activation = find_activation(self.graph, step, lambda atom: bool(self._dense(atom)))
-        if activation is None:
-            return None
-        parts, scalars = self._dense(activation.inputs[0]), activation.inputs[1:]
-        activate: Callable[..., Any]
-        if len(activation.steps) == 1 and is_relu(step):
-            activate = epilogues.relu
-        elif is_tanh_gelu(activation, self.facts):
-            activate, scalars = epilogues.gelu, ()
-        elif len(parts) > 1:
-            activate = functools.partial(epilogues.activated, lambda *args: evaluate(activation, args)[0])
-        else:
-            return None
-
-        def run(x: Any, *rest: Any) -> Any:
-            x = epilogues.biased(self.half, x, rest[0]) if len(parts) > 1 else x.astype(self.half)
-            return activate(x, *rest[len(parts) - 1 :])
-
-        return run, [*parts, *scalars]
-
-    def _dense(self, atom: Atom) -> Sequence[Atom]:
-        """The half result of a matmul and perhaps a bias on its rows, if `atom` is that; else nothing."""
-        biasing = self.graph.producer(atom, "add")
-        x, *bias = parts = biasing.invars if biasing else [atom]
-        rounding = self.rounded.get(self.graph.producer(x, "dot_general"))
-        if not rounding or rounding.result != self.half or rounding.fp8 or x.aval.shape != atom.aval.shape:
-            return ()
-        return parts if not bias or (self.graph.only_consumer(x) and _is_row(bias[0], x)) else ()
-
     def _relu(self, step: Step) -> Replacement | None:
         """A skip connection reuses the rounded copy that a convolution reads."""
         readers = self.graph.consumers(step.outvars[0])
@@ -150,10 +117,10 @@ class _Narrower:
         readers = self.graph.consumers(result)
         if (
             is_bias
-            and _is_row(second, result)
+            and is_row(second, result)
             and all(r in self.kernels and result not in r.invars[3:] for r in readers)
         ):
-            return functools.partial(epilogues.biased, self.half), step.invars
+            return functools.partial(operations.biased, self.half), step.invars
         if is_bias and len(readers) == 1 and readers[0].primitive.name in _CHEAP_TO_TRANSPOSE:
             return functools.partial(halves.biased, self.half), step.invars
         # Only a stream that is normalised: in one that takes many small steps, rounding would swallow them.
@@ -174,10 +141,3 @@ class _Narrower:
             return None
         x, *statistics = parts = [*centred.invars, scaled.invars[1], step.invars[1]]
         return parts if len({atom.aval.shape for atom in statistics}) == 1 and size(statistics[0]) < size(x) else None
-
-
-def _is_row(bias: Atom, result: Atom) -> bool:
-    """Whether `bias` spans exactly the last axes of `result`, on a mesh that lets them be merged."""
-    shape = bias.aval.shape
-    start = next((i for i, dim in enumerate(shape) if dim != 1), len(shape))
-    return start < len(shape) and shape[start:] == result.aval.shape[start:] and not any(result.aval.sharding.spec)

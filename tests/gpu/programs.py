@@ -163,3 +163,21 @@ def feed_forward(name, rows=(4, 64), width=128):
         return jnp.mean((ACTIVATIONS[name](hidden) @ arrays["down"]) ** 2) / width
 
     return loss, arrays
+
+
+def residual_convolutions():
+    """A loss through a U-Net's block, whose sums run in its convolutions, and its argument."""
+    spec, keys = conv.Spec(32, (3, 3)), jax.random.split(jax.random.key(0), 4)
+    x, time = jax.random.normal(keys[0], (8, 16, 16, 32)), jax.random.normal(keys[1], (8, 32))
+    layers = [conv.init(key, spec, x) | {"bias": jax.random.normal(key, (32,))} for key in keys[2:]]
+
+    def activate(x):
+        return jax.nn.silu(jax.nn.standardize(x.reshape(8, -1, 4, 8), (1, 3))).reshape(x.shape)
+
+    def loss(arrays):
+        first, second = arrays["layers"]
+        x = conv.apply(spec, first, arrays["x"]) + (arrays["time"] @ first["kernel"][0, 0])[:, None, None]
+        x = x + conv.apply(spec, second, activate(x))
+        return jnp.mean((activate(x) @ second["kernel"][0, 0]) ** 2)
+
+    return loss, {"x": x, "time": time, "layers": layers}

@@ -97,3 +97,10 @@ def test_convolution(name, policy):
     if has_capability(8, 0):
         calls = [call for call in helpers.library_calls(fast, arrays) if "cudnn$conv" in call]
         assert [call.split()[0] for call in calls] == [policy] * 3
+
+
+@halves
+def test_sums_after_convolutions(policy):
+    loss, arrays = programs.residual_convolutions()
+    found = jax.jit(helpers.value_and_grad(loss, policy))(arrays)
+    assert_close(found[1], in_float32(jax.grad(loss), arrays), TOLERANCE[policy])

@@ -9,7 +9,7 @@ from jax import P
 import mpjax
 from benchmarks.steps import h100
 from tests.gpu import helpers
-from tests.gpu.programs import feed_forward
+from tests.gpu.programs import feed_forward, residual_convolutions
 from tests.h100.reading import GATHERS, mesh_of, plan_on, transfers
 
 pytestmark = pytest.mark.h100
@@ -61,3 +61,9 @@ def test_a_sharded_sequence_is_not_gathered():
     plan = plan_on(mesh_of(data=4, time=2), mpjax.value_and_grad(loss), (arrays,), (specs,))
     assert not transfers(plan, GATHERS)
     assert sum(k.kind.startswith("matmul") for k in plan.kernels) == 6
+
+
+def test_sums_run_in_convolutions():
+    loss, arrays = residual_convolutions()
+    plan = h100.plan(mpjax.value_and_grad(loss), arrays)
+    assert plan.hlo.count('custom_call_target="__cudnn$convBiasActivationForward"') == 2

@@ -54,6 +54,12 @@ def test_convolutions_reach_cudnn_in_half(name, policy):
     assert [k.kind for k in plan.kernels if k.kind.startswith("conv")] == [f"conv {policy}"] * 3
 
 
+def test_a_transposed_convolution_does_not_multiply_by_zeros():
+    args = jax.ShapeDtypeStruct((8, 16, 16, 64), "float32"), jax.ShapeDtypeStruct((4, 4, 64, 64), "float32")
+    plan = h100.plan(mpjax.autocast(lambda x, kernel: jax.lax.conv_transpose(x, kernel, (2, 2), "SAME")), *args)
+    assert plan.flops("conv") == pytest.approx(2 * args[0].size * 4 * 4 * 64)
+
+
 @pytest.mark.parametrize("explicit", [False, True], ids=["automatic", "explicit"])
 @pytest.mark.parametrize("groups", [1, 64], ids=["dense", "depthwise"])
 def test_convolutions_sum_their_weight_gradients_across_cards_in_float32(explicit, groups):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import mpjax
-from tests.gpu.programs import ACTIVATIONS, feed_forward
+from tests.gpu.programs import ACTIVATIONS, feed_forward, residual_convolutions
 from tests.transform.helpers import HALVES, TOLERANCE, assert_matches_float32, error, normal, tuned
 
 
@@ -62,3 +62,37 @@ def test_a_value_that_is_read_elsewhere_or_marked_is_left_alone():
     w, bias = normal(0, 32, 32), normal(1, 32)
     assert not epilogues(lambda w: jax.nn.gelu(x := w @ w + bias) @ w @ w + x.sum(), w)
     assert not epilogues(lambda w: mpjax.full_precision(jax.nn.gelu)(w @ w + bias) @ w, w)
+
+
+@pytest.mark.parametrize("policy", HALVES)
+def test_sums_after_convolutions(policy):
+    loss, arrays = residual_convolutions()
+    assert error(tuned(loss, policy)(arrays)[1], jax.grad(loss)(arrays)) < TOLERANCE[policy]
+
+
+def test_small_steps_of_a_convolution_are_not_rounded_away():
+    def smooth(x, kernel):
+        x = jax.lax.conv(x, kernel * 1000, (1,), "SAME")
+        for _ in range(10):
+            x = x + jax.lax.conv(x, kernel, (1,), "SAME")
+        return jax.lax.conv(x - 1, kernel * 1000, (1,), "SAME")
+
+    args = jnp.ones((2, 8, 4)), jnp.full((8, 8, 1), 1 / 8000)
+    assert error(mpjax.autocast(smooth)(*args), smooth(*args)) < TOLERANCE["bf16"]
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+def test_on_a_mesh(kind):
+    def loss(p, x):
+        def conv(x):
+            return jax.lax.conv_general_dilated(x, p["w"][None], (1,), "SAME", None, None, ("NHC", "HIO", "NHC"))
+
+        x = jax.nn.gelu(x @ p["w"] + p["b"]) @ p["w"]
+        x = jax.nn.silu(jax.nn.standardize(conv(x) + p["b"] + x.mean(1, keepdims=True)) @ p["w"] + p["b"]) @ p["w"]
+        return jnp.mean((jnp.tanh((x @ p["w"] + p["b"]) * 0.5) @ p["w"]) ** 2)
+
+    specs, types = (jax.P(), jax.P("d")), (getattr(jax.sharding.AxisType, kind.replace("Manual", "Auto")),)
+    mapped = jax.shard_map(lambda *args: jax.lax.pmean(loss(*args), "d"), in_specs=specs, out_specs=jax.P())
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), types, devices=jax.devices("cpu")[:4])):
+        args = jax.device_put(({"w": normal(0, 32, 32, scale=0.2), "b": normal(1, 32)}, normal(2, 8, 6, 32)), specs)
+        assert_matches_float32(mapped if kind == "Manual" else loss, *args)

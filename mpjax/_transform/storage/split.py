@@ -13,7 +13,7 @@ from jax.extend.core import Var
 
 from mpjax._base.internals import can_checkpoint
 from mpjax._transform.decisions import frozen_by_scope
-from mpjax._transform.epilogues import apart_from_matmul
+from mpjax._transform.epilogues.operations import apart_from_matmul
 from mpjax._transform.flatten import flatten
 from mpjax._transform.graph import Graph, evaluate, variables
 from mpjax._transform.plan import Site

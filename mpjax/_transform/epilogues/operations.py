@@ -1,9 +1,10 @@
-"""A bias and a GELU in the forms that XLA hands to cuBLASLt, which applies them before it stores a matmul's result.
+"""Biases, activations and sums in the forms that XLA moves into a product.
 
-XLA matches them only in half precision and on a matrix. Whether leading axes may be merged into rows is known only
-when lowering, so each is a primitive.
+It matches them only in half precision, and after a matmul only on a matrix. Whether leading axes may be merged into
+rows is known only when lowering, so the bias and the GELU are primitives.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax.interpreters import ad, mlir
 
 from mpjax._base.internals import define_batching, is_partitioned
 from mpjax._transform.graph import Rewrite, Step
-from mpjax._transform.halves import narrowed, widened, with_slope
+from mpjax._transform.halves import half_cotangent, narrowed, widened, with_slope
 from mpjax._transform.primitives import count
 
 # XLA pads the sides of a matmul to a multiple of 8, and runs one of few rows in a kernel of its own.
@@ -49,6 +50,19 @@ def activated(function: Callable[..., Any], x: Any, *scalars: Any) -> jax.Array:
     """
     value = function(*jax.lax.stop_gradient((widened(x), *scalars)))
     return with_slope(function(x.astype(jnp.float32), *scalars), value, 1.0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def summed(half: Any, x: Any, *terms: Any) -> jax.Array:
+    """A convolution's result plus some terms, in half."""
+    return jax.lax.optimization_barrier(sum((term.astype(half) for term in terms), x.astype(half)))
+
+
+@summed.defjvp
+def _summed_jvp(half: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    shape = primals[0].shape
+    parts = [t.astype(half) if t.shape == shape else narrowed(half, jnp.broadcast_to(t, shape)) for t in tangents]
+    return summed(half, *primals), half_cotangent(half, functools.reduce(jnp.add, parts))
 
 
 def apart_from_matmul(step: Step) -> Step:
