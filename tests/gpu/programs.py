@@ -43,6 +43,7 @@ ATTENTION = {
     "relative_bias": attention(bias=lambda i, j, n, weights: weights["bias"][:, 0].T[abs(i - j)].transpose(2, 0, 1)),
     "cross": lambda q, k, v, *rest: attention()(q, k[:, ::2], v[:, ::2], *rest),
     "grouped": grouped,
+    "narrow_values": lambda q, k, v, *rest: jnp.tile(causal(q, k, v[..., ::2], *rest), 2),
 }
 
 

@@ -10,7 +10,7 @@ from jax import P
 import mpjax
 from benchmarks.steps import h100
 from tests.gpu import helpers
-from tests.gpu.programs import ATTENTION, attention_inputs, causal, layer
+from tests.gpu.programs import ATTENTION, attention_inputs, layer
 from tests.h100.reading import (
     GATHERS,
     SUMS,
@@ -52,6 +52,12 @@ def test_each_mask_takes_one_call_each_way(name):
 @pytest.mark.parametrize("name", ["unmasked", "causal", "padded", "relative_bias"])
 def test_odd_lengths_reach_cudnn(name):
     plan = h100.plan(mpjax.value_and_grad(loss_of(block_of(name))), *shapes(name, length=197))
+    assert attention_calls(plan) == (1, 1)
+
+
+@pytest.mark.parametrize(("name", "size"), [("causal", 100), ("causal", 256), ("narrow_values", 192)])
+def test_other_head_sizes_reach_cudnn(name, size):
+    plan = h100.plan(mpjax.value_and_grad(loss_of(block_of(name))), *shapes(name, size=size))
     assert attention_calls(plan) == (1, 1)
 
 
@@ -179,13 +185,8 @@ def soft_capped(q, k, v, *_):
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.tanh(jnp.einsum("bqhd,bkhd->bhqk", q, k))), v)
 
 
-def wider_values(q, k, v, *rest):
-    return causal(q[..., :32], k[..., :32], v, *rest)
-
-
-@pytest.mark.parametrize("attend", [soft_capped, wider_values])
-def test_near_misses_compile_in_half(attend):
-    plan = h100.plan(mpjax.value_and_grad(loss_of(functools.partial(layer, attend))), *shapes("causal"))
+def test_a_near_miss_compiles_in_half():
+    plan = h100.plan(mpjax.value_and_grad(loss_of(functools.partial(layer, soft_capped))), *shapes("causal"))
     assert attention_calls(plan) == (0, 0)
     assert plan.flops("matmul bf16") == plan.flops("matmul") > 0
 

@@ -68,6 +68,20 @@ def library(attend, **options):
     )
 
 
+def matmuls_of(q, k, v, valid):
+    scores = jnp.where(valid[:, None, None], jnp.einsum("bqhd,bkhd->bhqk", q, k) / 4, -1e9)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
+
+
+def divided_late(total):
+    def fun(p, valid):
+        scores = jnp.where(CAUSAL, jnp.einsum("bqhd,bkhd->bhqk", p["q"], p["k"]) / 4, -1e9)
+        weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, p["v"]) / total(weights).swapaxes(1, 2)[..., None]
+
+    return fun
+
+
 def flax_masks(p, valid):
     return nn.combine_masks(nn.make_attention_mask(valid, valid), nn.make_causal_mask(valid))
 
@@ -112,6 +126,10 @@ FUSED = {
         lambda p, m: jax.nn.dot_product_attention(p["q"], p["k"][:, :, :2], p["v"][:, :, :2]),
         "no mask, 2 queries a key",
     ),
+    "odd head": (lambda p, m: nn.dot_product_attention(*(p[name][..., :10] for name in "qkv")), "no mask"),
+    "narrow values": (lambda p, m: matmuls_of(p["q"], p["k"], p["v"][..., :6], m), "mask"),
+    "narrow keys": (lambda p, m: matmuls_of(p["q"][..., :6], p["k"][..., :6], p["v"], m), "mask"),
+    "divided late": (divided_late(lambda e: e.sum(-1)), "causal"),
     "scan": (scanned, "causal"),
 }
 
@@ -161,7 +179,9 @@ NEARLY = {
     "dropout": (library(nn.dot_product_attention, dropout_rate=0.3, dropout_rng=jax.random.key(0)), "dropout"),
     "weights used": (with_weights, "used elsewhere"),
     "scores used": (with_scores, "used elsewhere"),
-    "odd head": (lambda p, m: nn.dot_product_attention(*(p[name][..., :10] for name in "qkv")), "multiples of 8"),
+    "gate": (lambda p, m: jax.nn.softmax(p["q"][0, 0] @ p["k"][0, :, 0].T) @ p["v"][0, :, 0, :8], "neither heads"),
+    "late total of other rows": (divided_late(lambda e: e.sum(-1)[..., ::-1]), "not a plain softmax"),
+    "late total over queries": (divided_late(lambda e: e.sum(-2)), "not a plain softmax"),
     "highest": (library(nn.dot_product_attention, precision="highest"), "own precision"),
 }
 

@@ -21,44 +21,48 @@ class Operand(NamedTuple):
     view: View
 
 
-def softmax_input(graph: Graph, facts: Facts, division: Step, view: View) -> tuple[Operand, Axis]:
-    """The scores, and the axis along which they are normalised."""
-    exponentials, total = division.invars
-    normalised = _reduced(graph, facts, Operand(exponentials, view), total, "reduce_sum")
+def softmax_input(graph: Graph, facts: Facts, weights: Operand, total: Operand) -> tuple[Operand, Axis]:
+    """The scores whose exponentials are `weights`, and the axis along which `total` sums those."""
+    exponentials, view = weights
+    normalised = _reduced(graph, facts, weights, total, "reduce_sum")
     if normalised is None:
         raise Mismatch("its weights are not a plain softmax")
     scores = Operand(*axes.source(graph, graph.producer(exponentials).invars[0], view))  # type: ignore[union-attr]
     if shift := graph.producer(scores.atom, "sub"):
         unshifted = Operand(shift.invars[0], scores.view)
-        if (axis := _reduced(graph, facts, unshifted, shift.invars[1], "reduce_max")) and leaves(axis) == leaves(
-            normalised
-        ):
+        axis = _reduced(graph, facts, unshifted, beside(scores.view, shift.invars[1]), "reduce_max")
+        if axis and leaves(axis) == leaves(normalised):
             scores = unshifted
     return scores, normalised
 
 
-def _reduced(graph: Graph, facts: Facts, whole: Operand, atom: Atom, reduction: str) -> Axis | None:
-    """The axis along which `atom` is the `reduction` of `whole`, broadcast back."""
-    atom, view = axes.source(graph, atom, axes.of_operand(whole.view, atom), broadcasts=True)
+def beside(view: View, atom: Atom) -> Operand:
+    """An operand of an elementwise step whose result has `view`."""
+    return Operand(atom, axes.of_operand(view, atom))
+
+
+def _reduced(graph: Graph, facts: Facts, whole: Operand, part: Operand, reduction: str) -> Axis | None:
+    """The axis along which `part` is the `reduction` of `whole`, broadcast back."""
+    atom, view = axes.source(graph, *part, broadcasts=True)
     while reduction == "reduce_max" and (step := graph.producer(atom, "stop_gradient", "max")):
         operands = [x for x in step.invars if _number(graph, facts, x) != -np.inf]
         if len(operands) != 1:
             return None
         atom, view = axes.source(graph, operands[0], view, broadcasts=True)
     step = graph.producer(atom, reduction)
-    reduced = step and _view_of(graph, step.invars[0], Operand(*axes.source(graph, *whole)))
+    reduced = step and view_of(graph, step.invars[0], Operand(*axes.source(graph, *whole)))
     if not step or not reduced:
         return None
     kept = tuple(axis for i, axis in enumerate(reduced) if i not in step.params["axes"])
     return leaves(*(reduced[i] for i in step.params["axes"])) if axes.same(kept, view) else None
 
 
-def _view_of(graph: Graph, atom: Atom, origin: Operand) -> View | None:
+def view_of(graph: Graph, atom: Atom, origin: Operand) -> View | None:
     """The view of `atom`, if it is a rearrangement of `origin`."""
     if atom is origin.atom:
         return origin.view
     step = graph.producer(atom)
-    before = step and axes.only_moves_axes(step) and _view_of(graph, step.invars[0], origin)
+    before = step and axes.only_moves_axes(step) and view_of(graph, step.invars[0], origin)
     return axes.after(step, before) if before else None
 
 
@@ -98,7 +102,7 @@ def as_terms(graph: Graph, facts: Facts, builder: Builder, chain: Sequence[Any])
         if name == "select_n":
             if number is None or step.invars[0].aval.dtype != bool:
                 raise Mismatch("masked scores are replaced by something other than a constant")
-            condition = Operand(step.invars[0], axes.of_operand(view, step.invars[0]))
+            condition = beside(view, step.invars[0])
             for part in _conjuncts(graph, facts, condition) if position == 2 else [condition]:
                 yield Term("keep" if position == 2 else "drop", builder.pull(*part), number)
         elif name in ("mul", "div") and number is not None and 0 < number < np.inf:
@@ -131,7 +135,7 @@ def _conjuncts(graph: Graph, facts: Facts, mask: Operand) -> list[Operand]:
     both = graph.producer(inner, "and")
     if both is None or inner.aval.dtype != bool:
         return [Operand(atom, view)]
-    return [part for x in both.invars for part in _conjuncts(graph, facts, Operand(x, axes.of_operand(inner_view, x)))]
+    return [part for x in both.invars for part in _conjuncts(graph, facts, beside(inner_view, x))]
 
 
 def _number(graph: Graph, facts: Facts, atom: Atom) -> float | None:

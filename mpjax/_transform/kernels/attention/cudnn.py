@@ -15,12 +15,17 @@ from mpjax._base.internals import CUDNN_FORWARD, CUDNN_KERNELS
 from mpjax._transform.cards import has_capability
 from mpjax._transform.flatten import flatten
 from mpjax._transform.graph import Graph, Step, as_written, evaluate
+from mpjax._transform.subsets import put
+
+MAX_HEAD_SIZE = 256  # half that before Hopper
 
 
 def can_run(config: Any, avals: Sequence[Any]) -> bool:
     """Whether cuDNN is installed and takes these shapes on this card, backward pass included."""
     q, k, v, *rest = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
     if not all(isinstance(dim, int) and dim for dim in (*q.shape, *k.shape)) or not has_capability(8, 0):
+        return False
+    if q.shape[-1] > (MAX_HEAD_SIZE if has_capability(9, 0) else MAX_HEAD_SIZE // 2):
         return False
     try:
         jax.eval_shape(lambda *args: forward(config, *args), q, k, v, *rest[3 * (len(rest) > 2) :])
@@ -64,6 +69,12 @@ def floor(half: Any) -> float:
     return -6e4 if half == jnp.float16 else -(2.0**40)
 
 
+def padded(x: Any, axis: int, length: int, fill: float = 0.0) -> jax.Array:
+    """`x`, filled up to `length` along `axis`."""
+    padding = put([(0, 0)] * x.ndim, [axis % x.ndim], [(0, length - x.shape[axis])])
+    return x if x.shape[axis] == length else jnp.pad(x, padding, constant_values=fill)
+
+
 def _bias_shape(config: Any, q: Any, bias: Any) -> tuple[int, ...]:
     """cuDNN broadcasts a bias over the whole batch or over all heads, and its gradient needs every head."""
     batch, heads = bias.shape[:-4], bias.shape[-4:-2]
@@ -95,8 +106,7 @@ def _like(q: Any, x: Any) -> jax.Array:
 
 
 def _even(x: Any, axis: int, fill: float = 0.0) -> jax.Array:
-    padding = [(0, dim % 2 if i == axis else 0, 0) for i, dim in enumerate(x.shape)]
-    return jax.lax.pad(x, jnp.asarray(fill, x.dtype), padding) if x.shape[axis] % 2 else x
+    return padded(x, axis, x.shape[axis] + x.shape[axis] % 2, fill)
 
 
 def _trace(config: Any, args: Sequence[Any]) -> Graph:
@@ -111,9 +121,9 @@ def _trace(config: Any, args: Sequence[Any]) -> Graph:
     def gradients(cotangent: Any, *args: Any) -> Any:
         return jax.vjp(attention, *args)[1](cotangent)[: 3 + config.bias_gradient]
 
-    # JAX means to refuse odd lengths only with a bias, but counts its own empty placeholder as one. The graph holds
-    # no length, so one for even lengths serves.
-    types = [jax.eval_shape(lambda x: _even(x, 1), x) for x in (args[0], *args[:3])]
+    # JAX means to refuse odd lengths only with a bias, but counts its own empty placeholder as one; and it refuses
+    # wide heads when compiling without a card. The graph holds neither size, so one for other sizes serves.
+    types = [jax.eval_shape(lambda x: _even(x, 1)[..., :8], x) for x in (args[0], *args[:3])]
     return flatten(jax.make_jaxpr(gradients)(*types, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args[3:])))
 
 

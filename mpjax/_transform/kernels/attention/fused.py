@@ -26,12 +26,14 @@ def attend(layouts: Sequence[Layout], mask: Mask, half: Any, *args: Any) -> list
     inputs = mask.formula.arrange(args[3:])
     for term, factor in zip(mask.factors, mask.formula.run(inputs, [term.op for term in mask.factors])):
         q = q * _like_queries(factor) if term.kind == "mul" else q / _like_queries(factor)
+    width = -(-max(k.shape[-1], v.shape[-1]) // 8) * 8  # cuDNN takes one head size, a multiple of 8
     config = flash.Config(mask.scale, mask.causal, mask.window)
 
     def kernel(q: Any, bias: Any = None, silent: Any = None) -> jax.Array:
         operands = vary_alike(q, k, v, *([] if bias is None else [bias]))
-        rounded = [x.astype(half) for x in operands[:3]]
-        return _attention(config, *rounded, None if bias is None else operands[3], silent).astype(jnp.float32)
+        rounded = [cudnn.padded(x.astype(half), -1, width) for x in operands[:3]]
+        out = _attention(config, *rounded, None if bias is None else operands[3], silent)
+        return out[..., : v.shape[-1]].astype(jnp.float32)
 
     if not mask.terms:
         return [layouts[3](kernel(q))]

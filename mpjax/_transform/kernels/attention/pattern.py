@@ -7,15 +7,17 @@ from typing import Any
 from mpjax._base.dtypes import F32
 from mpjax._transform.decisions import Decision
 from mpjax._transform.facts import Facts
-from mpjax._transform.graph import Graph, Rewrite, Step
+from mpjax._transform.graph import Atom, Graph, Rewrite, Step
 from mpjax._transform.kernels import axes
-from mpjax._transform.kernels.attention import blocked, fused, masks
+from mpjax._transform.kernels.attention import blocked, cudnn, fused, masks
 from mpjax._transform.kernels.attention.chain import (
     Operand,
     after_softmax,
     as_terms,
     before_softmax,
+    beside,
     softmax_input,
+    view_of,
     without_scale,
 )
 from mpjax._transform.kernels.attention.masks import Term
@@ -27,13 +29,27 @@ OVERLAPS = False
 
 
 def candidates(graph: Graph, decisions: dict[Step, Decision]) -> Iterator[tuple[Step, Sequence[Step]]]:
-    """The divisions that end a softmax between two dots."""
+    """The divisions that normalise exponentials between two dots, before the second dot or after it."""
     for step in graph.steps:
-        if step.primitive.name == "div" and graph.producer(step.invars[0], "exp"):
-            first = _nearest_dot(step, lambda s: [graph.producer(x) for x in s.invars if size(x) == size(s.outvars[0])])
-            second = _nearest_dot(step, lambda s: graph.consumers(s.outvars[0]))
+        if step.primitive.name == "div" and (exp := _exponential(graph, step)):
+            first = _nearest_dot(exp, lambda s: [graph.producer(x) for x in s.invars if size(x) == size(s.outvars[0])])
+            second = _nearest_dot(exp, lambda s: graph.consumers(s.outvars[0]))
             if first in decisions and second in decisions:
                 yield step, (first, second)
+
+
+def _exponential(graph: Graph, division: Step) -> Step:
+    """The `exp` that is divided, or whose product with the values is; else None."""
+    dot = _moved_from(graph, division.invars[0], "dot_general")
+    late = (_moved_from(graph, operand, "exp") for operand in dot.invars) if dot else ()
+    return graph.producer(division.invars[0], "exp") or next(filter(None, late), None)
+
+
+def _moved_from(graph: Graph, atom: Atom, name: str) -> Step:
+    """The step of that name whose result `atom` is a rearrangement of; else None."""
+    while (step := graph.producer(atom)) and axes.only_moves_axes(step):
+        atom = step.invars[0]
+    return graph.producer(atom, name)
 
 
 def _nearest_dot(start: Step, neighbours: Any) -> Step | None:
@@ -50,12 +66,25 @@ def match(
     graph: Graph, facts: Facts, decisions: dict[Step, Decision], division: Step
 ) -> tuple[Rewrite, Sequence[Step], str]:
     """The fused form of the attention around a softmax."""
-    weights = Operand(division.outvars[0], axes.fresh(division.outvars[0].aval.shape))
-    scores, keys_axis = softmax_input(graph, facts, division, weights.view)
+    exp = _exponential(graph, division).outvars[0]
+    exponentials, (numerator, total) = Operand(exp, axes.fresh(exp.aval.shape)), division.invars
+    if numerator is exp:
+        scores, keys_axis = softmax_input(graph, facts, exponentials, beside(exponentials.view, total))
+        weights, after = after_softmax(graph, Operand(division.outvars[0], exponentials.view))
+        last = second = graph.consumers(weights.atom)[0]
+        value, result_view, width, summed = _weighted_sum(second, weights)
+    else:
+        last, second, after = division, _moved_from(graph, numerator, "dot_general"), []
+        weights = next(Operand(x, view) for x in second.invars if (view := view_of(graph, x, exponentials)))
+        value, result_view, width, summed = _weighted_sum(second, weights)
+        result_view = view_of(graph, numerator, Operand(second.outvars[0], result_view))  # type: ignore[assignment]
+        scores, keys_axis = softmax_input(graph, facts, exponentials, beside(result_view, total))
+    if set(leaves(summed)) != set(leaves(keys_axis)):
+        raise Mismatch("the softmax and the sum run over different axes")
     first, scores_view, chain = before_softmax(graph, facts, scores)
-    weights, after = after_softmax(graph, weights)
-    second, value, result_view, width = _weighted_sum(graph, weights, keys_axis)
-    query, key, shared, query_axes = _dot_operands(first, scores_view, keys_axis, width)
+    query, key, shared, query_axes, depth = _dot_operands(first, scores_view, keys_axis)
+    if not shared and extent(depth) != extent(width):  # a gate between two weights, whose gradients stay float32
+        raise Mismatch("its keys and values differ in size, and it has neither heads nor a batch")
     for dot in (first, second):
         if decisions[dot].rounding is None:
             raise Mismatch(f"one of its products stays as written: {decisions[dot].reason.value}")
@@ -73,18 +102,18 @@ def match(
 
     batch, length, heads, group = _roles(shared, query_axes, query, {*leaves(*key.view, *value.view)}, keys_axis)
     formula, extra = builder.finish((*batch, heads, group, length, keys_axis))
-    query_view, key_view = (*batch, length, heads, group, width), (*batch, keys_axis, heads, width)
+    per_query, per_key = (*batch, length, heads, group), (*batch, keys_axis, heads)
     layouts = (
-        Layout.between(query.view, query_view, full=True),
-        Layout.between(key.view, key_view, full=True),
-        Layout.between(value.view, key_view, full=True),
-        Layout.between(query_view, result_view, full=True),
+        Layout.between(query.view, (*per_query, depth), full=True),
+        Layout.between(key.view, (*per_key, depth), full=True),
+        Layout.between(value.view, (*per_key, width), full=True),
+        Layout.between((*per_query, width), result_view, full=True),
     )
     known = [facts.of(atom).constant for atom in extra]
-    sizes = extent(length), extent(keys_axis), extent(width)
+    sizes = extent(length), extent(keys_axis), max(extent(depth), extent(width))
     kernel, spec, detail = _choose_kernel(formula, on_scores, on_weights, known, sizes)
     apply = functools.partial(kernel, layouts, spec, decisions[first].rounding.half)  # type: ignore[union-attr]
-    rewrite = Rewrite.of(second, apply, [query.atom, key.atom, value.atom, *extra])
+    rewrite = Rewrite.of(last, apply, [query.atom, key.atom, value.atom, *extra])
     return rewrite, (first, second), detail + (f", {extent(group)} queries a key" if extent(group) > 1 else "")
 
 
@@ -100,8 +129,8 @@ def _choose_kernel(
     try:
         if on_weights:
             raise Mismatch("its weights are changed after the softmax, as by dropout")
-        if width % 8 or width > 256:
-            raise Mismatch(f"cuDNN takes head sizes that are multiples of 8 up to 256, not {width}")
+        if width > cudnn.MAX_HEAD_SIZE:
+            raise Mismatch(f"cuDNN takes head sizes up to {cudnn.MAX_HEAD_SIZE}, not {width}")
         if min(queries, keys) == 1:
             raise Mismatch("there is only one query or one key")
         mask = masks.classify(formula, on_scores, known, (queries, keys))
@@ -113,39 +142,39 @@ def _choose_kernel(
         return blocked.attend, blocked.Spec(formula, on_scores, on_weights, blocks), f"in XLA, as {why}"
 
 
-def _weighted_sum(graph: Graph, weights: Operand, keys_axis: Axis) -> tuple[Step, Operand, View, Axis]:
-    """The second dot, its values, the view of its result, and the axis of one head."""
+def _weighted_sum(step: Step, weights: Operand) -> tuple[Operand, View, Axis, Axis]:
+    """Of the second dot: its values, the view of its result, the axis of one head, and the axis that it sums."""
     atom, view = weights
-    (step,) = graph.consumers(atom)  # type: ignore[arg-type]
     side = 0 if step.invars[0] is atom else 1
     contracted, batch = step.params["dimension_numbers"]
     value = step.invars[1 - side]
     paired = dict(zip((*contracted[1 - side], *batch[1 - side]), (*contracted[side], *batch[side])))
     value_view = tuple(view[paired[i]] if i in paired else axis for i, axis in enumerate(axes.fresh(value.aval.shape)))
-    if value is atom or set(leaves(*(view[i] for i in contracted[side]))) != set(leaves(keys_axis)):
-        raise Mismatch("the softmax and the sum run over different axes")
+    if value is atom:
+        raise Mismatch("its weights are its values too")
     free = [tuple(axis for i, axis in enumerate(view) if i not in paired.values())]
     free.insert(1 - side, tuple(axis for i, axis in enumerate(value_view) if i not in paired))
     result = (*(view[i] for i in batch[side]), *free[0], *free[1])
-    return step, Operand(value, value_view), result, leaves(*free[1 - side])
+    return Operand(value, value_view), result, leaves(*free[1 - side]), leaves(*(view[i] for i in contracted[side]))
 
 
-def _dot_operands(dot: Step, view: View, keys_axis: Axis, width: Axis) -> tuple[Operand, Operand, View, View]:
-    """The queries and keys of the first dot, the axes that they share, and those that only the queries have."""
+def _dot_operands(dot: Step, view: View, keys_axis: Axis) -> tuple[Operand, Operand, View, View, Axis]:
+    """The queries and keys of the first dot, their shared axes, the queries' own, and the summed one."""
     contracted, batch = dot.params["dimension_numbers"]
     shared, rest = view[: len(batch[0])], list(view[len(batch[0]) :])
-    if len(contracted[0]) != 1 or dot.invars[0].aval.shape[contracted[0][0]] != extent(width):
-        raise Mismatch("its keys and values differ in head size")
+    if len(contracted[0]) != 1:
+        raise Mismatch("its scores are not summed over one axis")
+    (depth,) = axes.fresh([dot.invars[0].aval.shape[contracted[0][0]]])
     operands, free = [], []
     for side, atom in enumerate(dot.invars):
-        known = {contracted[side][0]: width, **dict(zip(batch[side], shared))}
+        known = {contracted[side][0]: depth, **dict(zip(batch[side], shared))}
         free.append(tuple(rest.pop(0) for i in range(atom.aval.ndim) if i not in known))
         own = iter(free[side])
         operands.append(Operand(atom, tuple(known[i] if i in known else next(own) for i in range(atom.aval.ndim))))
     for side in (1, 0):
         if set(leaves(*free[side])) == set(leaves(keys_axis)):
-            return operands[1 - side], operands[side], shared, free[1 - side]
-    raise Mismatch("the softmax does not run over the keys")
+            return operands[1 - side], operands[side], shared, free[1 - side], depth
+    raise Mismatch("the softmax does not run over all the axes that only the keys have")
 
 
 def _roles(
