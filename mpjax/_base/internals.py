@@ -23,6 +23,14 @@ CUDNN_KERNELS: dict[Primitive, Primitive] = {
 }
 
 
+def cudnn_kernel_params(params: dict[str, Any], bias_gradient: bool) -> dict[str, Any]:
+    """The parameters of a bare kernel, from those of its key in `CUDNN_KERNELS`."""
+    params = params | {"variadic_args": (params["variadic_args"][0], bias_gradient)}
+    if "score_mod" in params:  # from jax 0.12; mpjax passes none
+        params["score_mod_name"] = params["score_mod_jaxpr"] = params.pop("score_mod")
+    return params
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
     """A jaxpr and its constants. Closed and open jaxprs are two classes in jax 0.10 and one after it."""
     return (jaxpr.jaxpr, list(jaxpr.consts)) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, [])

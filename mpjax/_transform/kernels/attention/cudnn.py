@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._base.internals import CUDNN_FORWARD, CUDNN_KERNELS
+from mpjax._base.internals import CUDNN_FORWARD, CUDNN_KERNELS, cudnn_kernel_params
 from mpjax._transform.cards import has_capability
 from mpjax._transform.flatten import flatten
 from mpjax._transform.graph import Graph, Step, as_written, evaluate
@@ -131,6 +131,5 @@ def _bare(step: Step, operands: Sequence[Any], bias_gradient: bool = False) -> S
     if step.primitive not in CUDNN_KERNELS:
         return as_written(step, operands)
     # JAX computes the gradient of any bias, though that of a mask is as large as the scores and is never read.
-    params = step.params | {"variadic_args": (step.params["variadic_args"][0], bias_gradient)}
-    results = CUDNN_KERNELS[step.primitive].bind(*operands, **params)
+    results = CUDNN_KERNELS[step.primitive].bind(*operands, **cudnn_kernel_params(step.params, bias_gradient))
     return [*results, None][: len(step.outvars)]
