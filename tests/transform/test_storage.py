@@ -105,3 +105,13 @@ def test_a_constant_row_into_a_norm():
         return (jnp.tanh(h * lax.rsqrt((h * h).mean(-1, keepdims=True) + 1e-6) @ p[1]) ** 2).sum()
 
     assert_matches_float32(loss, (jnp.zeros((8, 96)), normal(0, 96, 8, scale=0.1)), normal(1, 6, 8))
+
+
+def test_a_stored_value_that_is_the_same_on_every_shard():
+    def loss(w, x):
+        gain = jnp.sin(jnp.cumsum(w[0]))
+        return lax.pmean((jnp.tanh(x @ w * gain) ** 2).mean(), "d")
+
+    specs = jax.P(), jax.P("d")
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4])):
+        assert_matches_float32(jax.shard_map(loss, in_specs=specs, out_specs=jax.P()), W[0], X)

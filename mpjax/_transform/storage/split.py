@@ -4,6 +4,7 @@ JAX linearizes the program, which shows exactly the values that its derivative r
 from which those follow, and the linear part then runs under `jax.checkpoint`, behind the steps that rebuild them.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Var
 
-from mpjax._base.internals import can_checkpoint
+from mpjax._base.internals import can_checkpoint, varying_axes
 from mpjax._transform.decisions import frozen_by_scope
 from mpjax._transform.epilogues.operations import apart_from_matmul
 from mpjax._transform.flatten import flatten
@@ -85,8 +86,13 @@ def _run_apart(
     values, stored = packing.run_and_save(forward, primals, saved, packable)
     if site.carried is None:
         # Outside a loop XLA would merge the rebuilt values with the forward pass's, and so store them after all.
-        fenced = [i for i, var in enumerate(saved) if var not in held]
-        stored = put(stored, fenced, jax.lax.optimization_barrier(pick(stored, fenced)))
+        # In a `shard_map`, jax 0.10 makes all the operands of one barrier vary alike.
+        groups = defaultdict(list)
+        for i, var in enumerate(saved):
+            if var not in held:
+                groups[varying_axes(jax.tree.leaves(stored[i])[0])].append(i)
+        for fenced in groups.values():
+            stored = put(stored, fenced, jax.lax.optimization_barrier(pick(stored, fenced)))
 
     def run_linear(stored: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         return evaluate(linear, [*map(packing.restore, stored), *tangents])
