@@ -12,10 +12,11 @@ PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general
 
 # Each result element depends on the operands' elements at the same position, and costs a few instructions.
 ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type cos cosh div
-    epilogue_gelu eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min
-    mul ne neg not one_minus_square or pow reduce_precision rem round rsqrt select_n sign sin sinh sqrt square
-    stop_gradient sub tan tanh widened xor""".split()  # noqa: SIM905
+    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atanh atanpi cbrt ceil clamp
+    convert_element_type cos cosh cospi div epilogue_gelu eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor ge gt
+    integer_pow is_finite le log log1p log2 log2p1 logistic lt max min mul ne neg not one_minus_square or polynomial pow
+    reduce_precision rem round rsqrt select_n sign sin sinh sinpi sqrt square stop_gradient sub tan tanh tanpi widened
+    xor""".split()  # noqa: SIM905
 )
 
 # The value and its derivative pass through unchanged.
@@ -37,7 +38,7 @@ ILL_CONDITIONED = frozenset(
 )
 
 # They turn an operand's absolute error into a relative one, or into another choice.
-MAGNIFYING = frozenset({"argmax", "argmin", "cos", "exp", "exp2", "sin", "top_k"})
+MAGNIFYING = frozenset({"argmax", "argmin", "cos", "cospi", "exp", "exp2", "sin", "sinpi", "top_k"})
 
 
 def is_product(eqn: Any) -> bool:
@@ -49,7 +50,7 @@ def is_elementwise(eqn: Any) -> bool:
     """Whether `eqn` is elementwise, counting activations with a custom derivative, such as `relu`."""
     if eqn.primitive.name in ("custom_jvp_call", "jit"):
         return all(
-            is_elementwise(inner) or inner.primitive.name in ("broadcast_in_dim", "pvary")
+            is_elementwise(inner) or inner.primitive.name in ("bitcast_convert_type", "broadcast_in_dim", "pvary")
             for body in jaxprs_in_params(eqn.params)
             for inner in open_jaxpr(body)[0].eqns
         )

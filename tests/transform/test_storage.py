@@ -115,3 +115,18 @@ def test_a_stored_value_that_is_the_same_on_every_shard():
     specs = jax.P(), jax.P("d")
     with jax.set_mesh(jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4])):
         assert_matches_float32(jax.shard_map(loss, in_specs=specs, out_specs=jax.P()), W[0], X)
+
+
+# Not softplus and its like: what feeds an exponential stays float32.
+ACTIVATIONS = "celu elu hard_sigmoid hard_silu hard_tanh leaky_relu relu6 selu sigmoid silu soft_sign squareplus tanh"
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [*(getattr(jax.nn, name) for name in ACTIVATIONS.split()), lambda x: nn.gelu(x, False)],
+)
+def test_an_activation_stores_one_half_value(activation):
+    def fun(w, x):
+        return (activation(x @ w) @ w).sum()
+
+    assert saved_bytes(mpjax.autocast(fun), W[0], X) <= X.size * 2
