@@ -5,6 +5,8 @@ import importlib.util
 import jax
 import pytest
 
+from benchmarks.steps import h100
+
 jax.config.update("jax_num_cpu_devices", 8)
 
 
@@ -17,5 +19,7 @@ def wide_terminal(monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA card")
-    if item.get_closest_marker("h100") and not importlib.util.find_spec("jax_cuda13_plugin"):
+    if item.get_closest_marker("cuda") and not importlib.util.find_spec("jax_cuda13_plugin"):
         pytest.skip("needs jax[cuda13]")
+    if item.get_closest_marker("h100") and not h100.is_available():
+        pytest.skip("needs jax[cuda13]==0.11.2")

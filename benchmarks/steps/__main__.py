@@ -62,7 +62,7 @@ def make_parser():
     add("--small", action="store_true", help="sizes that run on a CPU")
     add("--slowest", type=positive(int), default=0, metavar="N", help="list the N costliest modelled kernels")
     add("--measure", action=argparse.BooleanOptionalAction, help="time real steps (default: if there is a GPU)")
-    add("--plan", action=argparse.BooleanOptionalAction, help="compile for an H100 (default: if jax[cuda13] is there)")
+    add("--plan", action=argparse.BooleanOptionalAction, help="compile for an H100 (default: if the plugin can)")
     add("--steps", type=positive(int), default=20, help="how many steps to time")
     add("--json", type=pathlib.Path, metavar="FILE", help="also write the figures here")
     return parser

@@ -82,8 +82,8 @@ class Plan:
 
 
 def is_available() -> bool:
-    """Whether the CUDA plugin is installed."""
-    return importlib.util.find_spec("jax_cuda13_plugin") is not None
+    """Whether the CUDA plugin is installed, in a version that compiles cuDNN's attention without a card."""
+    return importlib.util.find_spec("jax_cuda13_plugin") is not None and jax.__version_info__ < (0, 12)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from mpjax._base.internals import CUDNN_KERNELS
 from mpjax._transform.kernels.attention import cudnn, flash
 from tests.transform.helpers import error, normal
 
-pytestmark = pytest.mark.h100
+pytestmark = pytest.mark.cuda
 
 
 def attend(q, k, v, bias, scale, mask_type, variadic_args, **_):
