@@ -84,8 +84,9 @@ def run_and_save(
 def _pack(x: Any, axes: tuple[int, ...]) -> Packed:
     with _on_mesh_of(x):  # XLA computes these statistics in the same pass as the norm's own
         fixed = jax.lax.stop_gradient(x)
-        centre, square = (jnp.mean(y, axes, keepdims=True) for y in (fixed, jnp.square(fixed)))
-        spread = jnp.clip(jnp.sqrt(square), 2.0**-60, 2.0**120)  # squares underflow and overflow first
+        low, high = jnp.min(fixed, axes, keepdims=True), jnp.max(fixed, axes, keepdims=True)
+        # The mean of a constant row can be a rounding error away from it.
+        centre, spread = jnp.clip(jnp.mean(fixed, axes, keepdims=True), low, high), jnp.maximum(high - low, 2.0**-100)
         return Packed(((x - centre) * (1 / spread)).astype(jnp.float16), centre, spread)
 
 
