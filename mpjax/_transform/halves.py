@@ -38,9 +38,13 @@ def widened(x: Any) -> jax.Array:
     return _widened.bind(x)
 
 
-def narrowed(half: Any, x: Any) -> jax.Array:
-    """A cast to half whose transpose is `widened`, so that a sum can read a cotangent as it is being rounded."""
-    return _narrowed.bind(x, half=half)
+def sum_of_tangents(half: Any, dx: Any, *terms: Any) -> jax.Array:
+    """Their sum, in half. The gradient of a smaller term is summed in float32 by the kernel that rounds the whole."""
+    parts = [
+        term.astype(half) if term.shape == dx.shape else _narrowed.bind(jnp.broadcast_to(term, dx.shape), half=half)
+        for term in terms
+    ]
+    return functools.reduce(jnp.add, parts, dx.astype(half))
 
 
 def _widen(x: Any) -> jax.Array:
@@ -63,15 +67,14 @@ _narrowed = _linear_cast("narrowed", lambda x, *, half: x.astype(half), lambda c
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def biased(half: Any, x: jax.Array, bias: jax.Array) -> jax.Array:
-    """A float32 sum with a half cotangent, from which the same kernel sums the bias's gradient in float32."""
+def plus_bias(half: Any, x: jax.Array, bias: jax.Array) -> jax.Array:
+    """A float32 sum with a half cotangent."""
     return x + bias
 
 
-@biased.defjvp
-def _biased_jvp(half: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    dx, dbias = jnp.broadcast_arrays(*tangents)
-    return biased(half, *primals), (dx.astype(half) + narrowed(half, dbias)).astype(dx.dtype)
+@plus_bias.defjvp
+def _plus_bias_jvp(half: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return plus_bias(half, *primals), sum_of_tangents(half, *tangents).astype(jnp.float32)
 
 
 def copies(half: Any, count: int, x: Any) -> list[jax.Array]:

@@ -121,8 +121,9 @@ class _Narrower:
             and all(r in self.kernels and result not in r.invars[3:] for r in readers)
         ):
             return functools.partial(operations.biased, self.half), step.invars
-        if is_bias and len(readers) == 1 and readers[0].primitive.name in _CHEAP_TO_TRANSPOSE:
-            return functools.partial(halves.biased, self.half), step.invars
+        is_cheap = len(readers) == 1 and readers[0].primitive.name in _CHEAP_TO_TRANSPOSE
+        if is_bias and is_cheap and size(first) == size(result):
+            return functools.partial(halves.plus_bias, self.half), step.invars
         # Only a stream that is normalised: in one that takes many small steps, rounding would swallow them.
         is_stream = (
             step in self.sums and result in self.normalised and all(self.facts.of(x).activation for x in step.invars)

@@ -73,9 +73,9 @@ def matmuls_of(q, k, v, valid):
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
 
 
-def divided_late(total):
+def divided_late(total, visible=CAUSAL):
     def fun(p, valid):
-        scores = jnp.where(CAUSAL, jnp.einsum("bqhd,bkhd->bhqk", p["q"], p["k"]) / 4, -1e9)
+        scores = jnp.where(visible, jnp.einsum("bqhd,bkhd->bhqk", p["q"], p["k"]) / 4, -1e9)
         weights = jnp.exp(scores - scores.max(-1, keepdims=True))
         return jnp.einsum("bhqk,bkhd->bqhd", weights, p["v"]) / total(weights).swapaxes(1, 2)[..., None]
 
@@ -181,7 +181,7 @@ NEARLY = {
     "scores used": (with_scores, "used elsewhere"),
     "gate": (lambda p, m: jax.nn.softmax(p["q"][0, 0] @ p["k"][0, :, 0].T) @ p["v"][0, :, 0, :8], "neither heads"),
     "late total of other rows": (divided_late(lambda e: e.sum(-1)[..., ::-1]), "not a plain softmax"),
-    "late total over queries": (divided_late(lambda e: e.sum(-2)), "not a plain softmax"),
+    "late total over queries": (divided_late(lambda e: e.sum(-2), True), "not a plain softmax"),
     "highest": (library(nn.dot_product_attention, precision="highest"), "own precision"),
 }
 

@@ -96,3 +96,12 @@ def test_on_a_mesh(kind):
     with jax.set_mesh(jax.make_mesh((4,), ("d",), types, devices=jax.devices("cpu")[:4])):
         args = jax.device_put(({"w": normal(0, 32, 32, scale=0.2), "b": normal(1, 32)}, normal(2, 8, 6, 32)), specs)
         assert_matches_float32(mapped if kind == "Manual" else loss, *args)
+
+
+def test_a_result_that_the_program_asks_for_in_half():
+    def fun(w, bias):
+        x = jax.lax.dot(w, w, preferred_element_type=jnp.bfloat16) + bias.astype(jnp.bfloat16)
+        return jax.nn.silu(x * 2).astype(jnp.float32) @ w
+
+    args = normal(0, 32, 32), normal(1, 32)
+    assert error(mpjax.autocast(fun)(*args), fun(*args)) < TOLERANCE["bf16"]

@@ -15,7 +15,7 @@ from jax.interpreters import ad, mlir
 
 from mpjax._base.internals import define_batching, is_partitioned
 from mpjax._transform.graph import Rewrite, Step
-from mpjax._transform.halves import half_cotangent, narrowed, widened, with_slope
+from mpjax._transform.halves import half_cotangent, sum_of_tangents, widened, with_slope
 from mpjax._transform.primitives import count
 
 # XLA pads the sides of a matmul to a multiple of 8, and runs one of few rows in a kernel of its own.
@@ -60,9 +60,7 @@ def summed(half: Any, x: Any, *terms: Any) -> jax.Array:
 
 @summed.defjvp
 def _summed_jvp(half: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    shape = primals[0].shape
-    parts = [t.astype(half) if t.shape == shape else narrowed(half, jnp.broadcast_to(t, shape)) for t in tangents]
-    return summed(half, *primals), half_cotangent(half, functools.reduce(jnp.add, parts))
+    return summed(half, *primals), half_cotangent(half, sum_of_tangents(half, *tangents))
 
 
 def apart_from_matmul(step: Step) -> Step:
@@ -81,8 +79,7 @@ def _bias_in_matmul(x: Any, bias: Any) -> jax.Array:
 
 
 def _bias_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-    dx, dbias = map(ad.instantiate_zeros, tangents)
-    return _bias_p.bind(*primals), dx + narrowed(dx.dtype, jnp.broadcast_to(dbias, dx.shape))
+    return _bias_p.bind(*primals), sum_of_tangents(primals[0].dtype, *map(ad.instantiate_zeros, tangents))
 
 
 def _gelu(x: Any) -> jax.Array:

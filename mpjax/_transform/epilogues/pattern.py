@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from mpjax._base.dtypes import F32
 from mpjax._base.internals import is_relu
 from mpjax._transform.epilogues import operations
 from mpjax._transform.epilogues.activations import find_activation, is_tanh_gelu
@@ -79,7 +80,9 @@ class Epilogues:
         biasing = self._graph.producer(atom, "add")
         x, *bias = parts = biasing.invars if biasing else [atom]
         rounding = self._rounded.get(self._graph.producer(x, product))
-        if not rounding or rounding.result != self._half or rounding.fp8 or x.aval.shape != atom.aval.shape:
+        if not rounding or rounding.result != self._half or rounding.fp8:
+            return ()
+        if (x.aval.dtype, x.aval.shape) != (F32, atom.aval.shape):
             return ()
         return parts if not bias or (self._graph.only_consumer(x) and size(bias[0]) < size(x)) else ()
 

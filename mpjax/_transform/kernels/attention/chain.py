@@ -21,6 +21,27 @@ class Operand(NamedTuple):
     view: View
 
 
+def exponential(graph: Graph, division: Step) -> Step | None:
+    """The `exp` that `division` divides, or whose product with the values it does."""
+    dot = _moved_from(graph, division.invars[0], "dot_general")
+    late = (_moved_from(graph, operand, "exp") for operand in dot.invars) if dot else ()
+    return graph.producer(division.invars[0], "exp") or next(filter(None, late), None)
+
+
+def multiplied(graph: Graph, exponentials: Operand, product: Atom) -> tuple[Operand, Step]:
+    """`exponentials` as the dot behind `product` reads them, and that dot."""
+    dot = _moved_from(graph, product, "dot_general")
+    assert dot is not None
+    return next(Operand(x, view) for x in dot.invars if (view := view_of(graph, x, exponentials))), dot
+
+
+def _moved_from(graph: Graph, atom: Atom, name: str) -> Step | None:
+    """The step of that name whose result `atom` is a rearrangement of."""
+    while (step := graph.producer(atom)) and axes.only_moves_axes(step):
+        atom = step.invars[0]
+    return graph.producer(atom, name)
+
+
 def softmax_input(graph: Graph, facts: Facts, weights: Operand, total: Operand) -> tuple[Operand, Axis]:
     """The scores whose exponentials are `weights`, and the axis along which `total` sums those."""
     exponentials, view = weights

@@ -7,7 +7,7 @@ from typing import Any
 from mpjax._base.dtypes import F32
 from mpjax._transform.decisions import Decision
 from mpjax._transform.facts import Facts
-from mpjax._transform.graph import Atom, Graph, Rewrite, Step
+from mpjax._transform.graph import Graph, Rewrite, Step
 from mpjax._transform.kernels import axes
 from mpjax._transform.kernels.attention import blocked, cudnn, fused, masks
 from mpjax._transform.kernels.attention.chain import (
@@ -16,6 +16,8 @@ from mpjax._transform.kernels.attention.chain import (
     as_terms,
     before_softmax,
     beside,
+    exponential,
+    multiplied,
     softmax_input,
     view_of,
     without_scale,
@@ -31,25 +33,11 @@ OVERLAPS = False
 def candidates(graph: Graph, decisions: dict[Step, Decision]) -> Iterator[tuple[Step, Sequence[Step]]]:
     """The divisions that normalise exponentials between two dots, before the second dot or after it."""
     for step in graph.steps:
-        if step.primitive.name == "div" and (exp := _exponential(graph, step)):
+        if step.primitive.name == "div" and (exp := exponential(graph, step)):
             first = _nearest_dot(exp, lambda s: [graph.producer(x) for x in s.invars if size(x) == size(s.outvars[0])])
             second = _nearest_dot(exp, lambda s: graph.consumers(s.outvars[0]))
             if first in decisions and second in decisions:
                 yield step, (first, second)
-
-
-def _exponential(graph: Graph, division: Step) -> Step:
-    """The `exp` that is divided, or whose product with the values is; else None."""
-    dot = _moved_from(graph, division.invars[0], "dot_general")
-    late = (_moved_from(graph, operand, "exp") for operand in dot.invars) if dot else ()
-    return graph.producer(division.invars[0], "exp") or next(filter(None, late), None)
-
-
-def _moved_from(graph: Graph, atom: Atom, name: str) -> Step:
-    """The step of that name whose result `atom` is a rearrangement of; else None."""
-    while (step := graph.producer(atom)) and axes.only_moves_axes(step):
-        atom = step.invars[0]
-    return graph.producer(atom, name)
 
 
 def _nearest_dot(start: Step, neighbours: Any) -> Step | None:
@@ -66,19 +54,21 @@ def match(
     graph: Graph, facts: Facts, decisions: dict[Step, Decision], division: Step
 ) -> tuple[Rewrite, Sequence[Step], str]:
     """The fused form of the attention around a softmax."""
-    exp = _exponential(graph, division).outvars[0]
-    exponentials, (numerator, total) = Operand(exp, axes.fresh(exp.aval.shape)), division.invars
-    if numerator is exp:
-        scores, keys_axis = softmax_input(graph, facts, exponentials, beside(exponentials.view, total))
-        weights, after = after_softmax(graph, Operand(division.outvars[0], exponentials.view))
-        last = second = graph.consumers(weights.atom)[0]
-        value, result_view, width, summed = _weighted_sum(second, weights)
+    exp = exponential(graph, division)
+    assert exp is not None
+    exponentials = Operand(exp.outvars[0], axes.fresh(exp.outvars[0].aval.shape))
+    numerator, total = division.invars
+    divides_late = numerator is not exponentials.atom
+    if divides_late:
+        (weights, second), after = multiplied(graph, exponentials, numerator), list[Any]()
     else:
-        last, second, after = division, _moved_from(graph, numerator, "dot_general"), []
-        weights = next(Operand(x, view) for x in second.invars if (view := view_of(graph, x, exponentials)))
-        value, result_view, width, summed = _weighted_sum(second, weights)
-        result_view = view_of(graph, numerator, Operand(second.outvars[0], result_view))  # type: ignore[assignment]
-        scores, keys_axis = softmax_input(graph, facts, exponentials, beside(result_view, total))
+        weights, after = after_softmax(graph, Operand(division.outvars[0], exponentials.view))
+        (second,) = graph.consumers(weights.atom)
+    value, result_view, width, summed = _weighted_sum(second, weights)
+    if divides_late:
+        result_view = view_of(graph, numerator, Operand(second.outvars[0], result_view)) or ()
+    divided = result_view if divides_late else exponentials.view
+    scores, keys_axis = softmax_input(graph, facts, exponentials, beside(divided, total))
     if set(leaves(summed)) != set(leaves(keys_axis)):
         raise Mismatch("the softmax and the sum run over different axes")
     first, scores_view, chain = before_softmax(graph, facts, scores)
@@ -113,7 +103,7 @@ def match(
     sizes = extent(length), extent(keys_axis), max(extent(depth), extent(width))
     kernel, spec, detail = _choose_kernel(formula, on_scores, on_weights, known, sizes)
     apply = functools.partial(kernel, layouts, spec, decisions[first].rounding.half)  # type: ignore[union-attr]
-    rewrite = Rewrite.of(last, apply, [query.atom, key.atom, value.atom, *extra])
+    rewrite = Rewrite.of(division if divides_late else second, apply, [query.atom, key.atom, value.atom, *extra])
     return rewrite, (first, second), detail + (f", {extent(group)} queries a key" if extent(group) > 1 else "")
 
 
