@@ -53,7 +53,8 @@ def batch_gradients(
     params = widen(params) if record.policy.param == BF16 else params
     policy = dataclasses.replace(record.policy, output=None)  # It would round the loss and the statistics.
     count = options.parts * lax.axis_size(axes)
-    local_params, local_variables = vary((params, variables), marked)
+    shares = {name: _on_first_shard(variables[name], axes) for name in totals if name in variables}
+    local_params, local_variables = vary((params, variables | shares), marked)
     rng = fold(rng, lax.axis_index(axes)) if axes else rng
 
     def one_part(variables: dict[str, Any], part: Any, weight: Any, rng: Any) -> tuple[Any, Any, dict[str, Any], Any]:
@@ -99,7 +100,7 @@ def batch_gradients(
         weight = None if weights is None else vary(weights.mean(), marked)
 
         def add_up(new: Any, old: Any) -> Any:
-            return old + lax.psum(new - old, replicated_along(old, axes))
+            return lax.psum(new, replicated_along(old, axes))
 
         def agree(new: Any, old: Any) -> Any:
             return _agree(new, weight, replicated_along(old, axes))
@@ -127,6 +128,11 @@ def _accumulate(
     zeros = jax.tree.map(lambda x: keep_sharding(jnp.zeros_like(x, jnp.promote_types(x.dtype, jnp.float32)), x), params)
     (total, variables), (losses, aux, names) = lax.scan(body, (zeros, variables), jnp.arange(count))
     return losses.sum(), total, {name: variables[name] for name in names}, aux
+
+
+def _on_first_shard(total: Any, axes: Axes) -> jax.Array:
+    """Shares that sum to `total`, so that the loss may add to it or reset it."""
+    return jnp.where(sum(map(lax.axis_index, replicated_along(total, axes))) == 0, total, 0)
 
 
 def _as_loss(loss: Any) -> jax.Array:

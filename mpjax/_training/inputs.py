@@ -64,9 +64,10 @@ def explained(batch: Any, rest: tuple[Any, ...], options: Options) -> Iterator[N
 
 
 def _nnx_values(tree: Any) -> dict[Any, Any]:
-    """NNX's transformations hand back every variable as a new value, so weights and keys are left out."""
+    """Those of random streams and metrics. A module that went through `nnx.jit` only seems to have changed."""
     nnx = sys.modules.get("flax.nnx")
-    found = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, nnx.Variable)) if nnx else ()
+    kinds = (nnx.Variable, nnx.Module) if nnx else ()
+    found = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, kinds))
     return {
         path: node.get_raw_value()
         for path, node in found

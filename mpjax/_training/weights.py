@@ -39,23 +39,27 @@ def _trained(names: list[str], params: Any, tx: Any) -> list[str]:
     """Those of `names` whose update depends on their gradient.
 
     Even at a learning rate of zero, a NaN gets through an optimizer; and through one that drops NaN, the sign does.
-    If neither moves any weight, the optimizer is only waiting, and none is taken to be frozen.
+    If neither moves any weight, the optimizer is waiting, and the NaN shows in its state. Failing that, none is frozen.
     """
 
-    def probe() -> dict[str, jax.Array]:
+    def probe() -> list[dict[str, jax.Array]]:
         def full(value: float) -> Any:
             return jax.tree.map(lambda x: jnp.full(jnp.shape(x), value, jnp.float32), params)
 
-        def first_updates(gradient: float) -> dict[str, jax.Array]:
-            updates, _ = with_loss(tx, jnp.float32(1)).update(full(gradient), tx.init(full(1)), full(1))
-            return {path_name(path): leaf.ravel()[:1] for path, leaf in jax.tree.leaves_with_path(updates)}
+        def outcome(gradient: float) -> list[dict[str, jax.Array]]:
+            trees = with_loss(tx, jnp.float32(1)).update(full(gradient), tx.init(full(1)), full(1))
+            leaves = map(jax.tree.leaves_with_path, trees)
+            return [{path_name(path): x.ravel()[:1] for path, x in part if is_floating(x)} for part in leaves]
 
-        nan, up, down = map(first_updates, (jnp.nan, 1, -1))
-        return {name: (jnp.isnan(nan[name]) | (jnp.signbit(up[name]) != jnp.signbit(down[name]))).any() for name in up}
+        (nan, state), (up, _), (down, _) = map(outcome, (jnp.nan, 1, -1))
+        moved = {name: (jnp.isnan(nan[name]) | (jnp.signbit(up[name]) != jnp.signbit(down[name]))).any() for name in up}
+        return [moved, {path: jnp.isnan(x).any() for path, x in state.items()}]
 
     # Compiled ahead of time, it runs at once even under jit or eval_shape, and XLA builds none of the arrays.
-    moved = jax.device_get(jax.jit(probe).lower().compile()())
-    return [name for name in names if moved[name]] if any(moved.values()) else names
+    moved, stored = ({path for path in flags if flags[path]} for flags in jax.jit(probe).lower().compile()())
+    if moved:
+        return [name for name in names if name in moved]
+    return [name for name in names if not stored or any(path.endswith(f"/{name}") for path in stored)]
 
 
 def _dtype(leaf: Any) -> Any:

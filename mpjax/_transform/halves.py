@@ -4,13 +4,16 @@ Barriers stop XLA from undoing the casts.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+from mpjax._base.dtypes import F32
+from mpjax._base.internals import define_batching
 
 
 def half_cotangent(half: Any, x: Any) -> jax.Array:
@@ -38,32 +41,39 @@ def widened(x: Any) -> jax.Array:
     return _widened.bind(x)
 
 
-def sum_of_tangents(half: Any, dx: Any, *terms: Any) -> jax.Array:
-    """Their sum, in half. The gradient of a smaller term is summed in float32 by the kernel that rounds the whole."""
-    parts = [
-        term.astype(half) if term.shape == dx.shape else _narrowed.bind(jnp.broadcast_to(term, dx.shape), half=half)
-        for term in terms
-    ]
-    return functools.reduce(jnp.add, parts, dx.astype(half))
-
-
 def _widen(x: Any) -> jax.Array:
     negated = jax.lax.bitcast_convert_type(x, jnp.uint16) ^ jnp.uint16(0x8000)
     return -jax.lax.bitcast_convert_type(negated, x.dtype).astype(jnp.float32)
 
 
-def _linear_cast(name: str, cast: Callable[..., Any], transpose: Callable[..., Any]) -> Primitive:
+def sum_of_tangents(half: Any, dx: Any, *terms: Any) -> jax.Array:
+    """Their sum, in half. A smaller term's gradient is summed in float32, by the kernel that rounds the whole."""
+    total = dx.astype(half)
+    for term in terms:
+        is_whole = term.shape == dx.shape
+        total = total + term.astype(half) if is_whole else _plus_wide.bind(*jnp.broadcast_arrays(total, term))
+    return total
+
+
+def _linear(name: str, fun: Callable[..., Any], dtype: Any, transpose: Callable[..., Any]) -> Primitive:
+    """An elementwise linear primitive whose result has `dtype`, or if that is None its first operand's."""
+
+    def batch(args: Sequence[Any], dims: Sequence[Any]) -> tuple[Any, int]:
+        count = next(x.shape[dim] for x, dim in zip(args, dims) if dim is not None)
+        return primitive.bind(*(batching.bdim_at_front(x, dim, count) for x, dim in zip(args, dims))), 0
+
     primitive = Primitive(name)
-    primitive.def_impl(cast)
-    primitive.def_abstract_eval(lambda x, half=jnp.float32: x.update(dtype=jnp.dtype(half), weak_type=False))
-    ad.deflinear2(primitive, lambda ct, x, **_: [None if isinstance(ct, ad.Zero) else transpose(ct, x.aval.dtype)])
-    batching.defvectorized(primitive)
-    mlir.register_lowering(primitive, mlir.lower_fun(cast, multiple_results=False))
+    primitive.def_impl(fun)
+    primitive.def_abstract_eval(lambda x, *_: x.update(dtype=dtype or x.dtype, weak_type=False))
+    ad.deflinear2(primitive, lambda ct, *xs: [None] * len(xs) if isinstance(ct, ad.Zero) else transpose(ct, *xs))
+    define_batching(primitive, batch)
+    mlir.register_lowering(primitive, mlir.lower_fun(fun, multiple_results=False))
     return primitive
 
 
-_widened = _linear_cast("widened", _widen, lambda cotangent, half: cotangent.astype(half))
-_narrowed = _linear_cast("narrowed", lambda x, *, half: x.astype(half), lambda cotangent, _: widened(cotangent))
+_widened = _linear("widened", _widen, F32, lambda ct, x: [ct.astype(x.aval.dtype)])
+# One primitive of both terms, so that `vmap` spreads the float32 one before it is rounded.
+_plus_wide = _linear("plus_wide", lambda x, y: x + y.astype(x.dtype), None, lambda ct, *_: [ct, widened(ct)])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

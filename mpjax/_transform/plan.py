@@ -15,7 +15,7 @@ from mpjax._transform.decisions import Decision, Reason, decide, frozen_by_scope
 from mpjax._transform.demands import Demand
 from mpjax._transform.facts import Fact
 from mpjax._transform.flatten import step_contents
-from mpjax._transform.graph import Graph
+from mpjax._transform.graph import Graph, variables
 from mpjax._transform.kernels import Fusion, Miss, fuse
 from mpjax._transform.narrowing import narrow
 from mpjax._transform.primitives import PRODUCTS
@@ -33,7 +33,7 @@ class Site(NamedTuple):
         checkpointed: Whether the user has said what to store, with `jax.checkpoint` or a custom derivative.
         fixed: In a scan's body, the number of leading inputs that are the same in every round.
         carried: In a scan's body, the number of inputs after those that pass from round to round; else None.
-        is_loss: Whether the whole function gives one number, so that it holds no optimizer.
+        is_loss: Whether its main results go on to the function's loss. What they depend on is then no optimizer's.
         observer: Called as `observer(plan, step, args, run)` in place of each `run(step, args)`, for `audit`.
     """
 
@@ -98,25 +98,36 @@ def make_plan(graph: Graph, site: Site) -> Plan:
     origins = facts.find_facts(graph, site.inputs)
     needs = demands.find_demands(graph, site.outputs)
     decisions, children = {}, {}
-    after_gradient = False
+    after_gradient, in_loss = False, _steps_of_loss(graph, site)
     for eqn in graph.steps:
         holds = step_contents(eqn)
         if not holds.products:
             continue
         scope = "/".join(filter(None, [site.scope, *scopes(eqn)]))
         frozen = site.frozen or frozen_by_scope(eqn)
-        if after_gradient and not holds.backward and "jvp" not in transforms(eqn):
+        if after_gradient and not holds.backward and "jvp" not in transforms(eqn) and eqn not in in_loss:
             frozen = frozen or Reason.OPTIMIZER
-        after_gradient |= holds.backward and not site.is_loss
+        after_gradient |= holds.backward
         if eqn.primitive.name in PRODUCTS:
             decisions[eqn] = decide(eqn, site.policy, origins, needs[eqn.outvars[0]], scope, frozen)
         else:
             around = site._replace(scope=None if site.scope is None else scope, frozen=frozen, fixed=0, carried=None)
+            around = around._replace(is_loss=eqn in in_loss)
             operands = [origins.of(atom) for atom in eqn.invars]
             children[eqn] = _plan_bodies(eqn, around, operands, [needs[var] for var in eqn.outvars])
     fused, fusions, misses = fuse(graph, origins, decisions, enabled=bool(site.policy.fuse))
     fused = narrow(fused, decisions, origins, {fusion.rewrite for fusion in fusions if fusion.kernel == "attention"})
     return Plan(fused, site, decisions, children, fusions, misses)
+
+
+def _steps_of_loss(graph: Graph, site: Site) -> set[Any]:
+    main = [x for x, to in zip(graph.outputs, site.outputs) if Demand.OUTPUT in to or Demand.AUXILIARY not in to]
+    needed, steps = set(variables(main)), set()
+    for step in reversed(graph.steps) if site.is_loss else ():
+        if not needed.isdisjoint(step.outvars):
+            steps.add(step)
+            needed.update(variables(step.invars))
+    return steps
 
 
 def _plan_bodies(eqn: Any, site: Site, operands: Sequence[Fact], results: Sequence[Demand]) -> list[Plan]:

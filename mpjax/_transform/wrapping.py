@@ -28,7 +28,7 @@ def wraps(fun: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Wrapped:
     """A transformed module. It is a pytree, so that as a layer of another module it keeps its weights in sight."""
 

@@ -17,6 +17,7 @@ ONES = jnp.ones(8)
 DROPPING_NAN = {
     "zero_nans": lambda tx: optax.chain(optax.zero_nans(), tx),
     "apply_if_finite": lambda tx: optax.apply_if_finite(tx, 5),
+    "apply_every": lambda tx: optax.chain(tx, optax.apply_every(2)),
     "skip_not_finite": lambda tx: optax.MultiSteps(tx, 2, should_skip_update_fn=optax.skip_not_finite),
 }
 
@@ -40,6 +41,14 @@ def test_integer_parameters_never_change(options):
     state, _ = step(state, jnp.ones((2, 8)))
     assert (state.params["codes"].dtype, state.params["codes"].tolist()) == (jnp.int8, [100] * 8)
     np.testing.assert_allclose(state.params["w"], 0.25, rtol=1e-4)
+
+
+def test_a_frozen_nnx_teacher_can_be_a_later_argument():
+    def loss(params, x, teacher):
+        return linear_loss(params, nnx.jit(lambda teacher, x: teacher(x))(teacher, x))
+
+    teacher = nnx.BatchNorm(8, use_running_average=True, rngs=nnx.Rngs(0))
+    assert mpjax.train_step(loss)(make_state({"w": ONES}), ONES, teacher)[1].loss == pytest.approx(8, rel=1e-4)
 
 
 def test_an_optimizer_inside_multisteps_gets_the_loss():

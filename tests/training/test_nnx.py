@@ -215,13 +215,17 @@ def test_an_ensemble_trains_under_nnx_vmap():
     np.testing.assert_allclose(ensemble[0].kernel[1], one[0].kernel[...], atol=1e-6)
 
 
-def test_an_average_counts_every_shard():
+@pytest.mark.parametrize(("reset", "count"), [(False, 12), (True, 6)])
+def test_an_average_counts_every_shard(reset, count):
     def loss(model, batch, metric):
+        if reset:
+            metric.reset()
         metric.update(values=batch[:, 0], mask=batch[:, 0] < 6)
         return model(batch).mean()
 
     mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:4])
     specs, metric = (jax.P(), jax.P(), jax.P("d"), jax.P()), nnx.metrics.Average()
     step = nnx.shard_map(mpjax.nnx.train_step(loss, axis_name="d"), mesh=mesh, in_specs=specs, out_specs=jax.P())
-    step(*linear_with_optimizer(0), jnp.arange(16.0)[:, None] * jnp.ones(8), metric)
-    assert (metric.compute(), metric.count[...]) == (2.5, 6)
+    for _ in range(2):
+        step(*linear_with_optimizer(0), jnp.arange(16.0)[:, None] * jnp.ones(8), metric)
+    assert (metric.compute(), metric.count[...]) == (2.5, count)

@@ -353,3 +353,11 @@ def test_export_on_an_abstract_mesh(platform):
     inputs = {name: jax.ShapeDtypeStruct((B, T, N, H), jnp.float32, sharding=rows) for name in "qkv"}
     gradient = jax.jit(mpjax.value_and_grad(lambda p: nn.dot_product_attention(*p.values()).var()))
     assert jax.export.export(gradient, platforms=[platform])(inputs).nr_devices == 2
+
+
+def test_a_late_division_that_broadcasts_its_numerator():
+    def fun(p, valid):
+        weights = jnp.exp(p["q"][:, :, 0] @ p["k"][:, :, 0].swapaxes(1, 2) / 4)
+        return (weights @ p["v"][:, :, 0, :1]) / weights.sum(-1)[:, None]
+
+    assert misses(fun, INPUTS, VALID) == ["its weights are not a plain softmax"]

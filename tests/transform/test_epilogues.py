@@ -105,3 +105,15 @@ def test_a_result_that_the_program_asks_for_in_half():
 
     args = normal(0, 32, 32), normal(1, 32)
     assert error(mpjax.autocast(fun)(*args), fun(*args)) < TOLERANCE["bf16"]
+
+
+@pytest.mark.parametrize("wrap", [lambda fun: fun, jax.checkpoint], ids=["plain", "checkpoint"])
+@pytest.mark.parametrize("activation", [jax.nn.gelu, jax.nn.relu, lambda x: jnp.tanh(x * 0) + x])
+def test_the_bias_gradient_is_summed_in_float32_over_an_outer_vmap(activation, wrap):
+    def fun(p, x):
+        return (activation(x @ p["w"] + p["b"]) @ jnp.eye(8)).sum()
+
+    batched = jax.vmap(mpjax.autocast(wrap(fun), "f16", scaled=True), (None, 0))
+    params = {"w": jnp.zeros((8, 8)), "b": jnp.full(8, 20.0)}
+    grads = jax.jit(jax.grad(lambda p: 1024 * batched(p, jnp.ones((64, 8, 8))).sum()))(params)
+    assert grads["b"].tolist() == [2.0**19] * 8

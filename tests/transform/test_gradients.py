@@ -95,3 +95,12 @@ def test_products_after_an_inner_gradient_are_rounded():
         return loss(w - 0.1 * jax.grad(loss)(w, x), x)
 
     assert set(products(mpjax.value_and_grad(meta_loss), W, X)) == {"bf16"}
+
+
+def test_an_optimizer_that_updates_in_place_stays_in_float32():
+    def step(weight, x):
+        value, grad = jax.value_and_grad(loss)(weight[...], x)
+        weight[...] -= grad @ grad.T @ grad
+        return value
+
+    assert [product.dtype for product in mpjax.explain(step)(nnx.Param(W), X).products] == ["bf16"] * 2 + ["f32"] * 2

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad, batching, mlir
 
 from mpjax._base.internals import define_batching, is_partitioned
 from mpjax._transform.graph import Rewrite, Step
@@ -74,7 +74,15 @@ def _bias(x: Any, bias: Any) -> jax.Array:
     return x + bias.astype(x.dtype)
 
 
+def spans_rows(bias: Sequence[int], shape: Sequence[int]) -> bool:
+    """Whether a bias of the first shape spans exactly the last axes of the second."""
+    start = next((i for i, dim in enumerate(bias) if dim != 1), len(bias))
+    return start < len(bias) and bias[start:] == shape[start:]
+
+
 def _bias_in_matmul(x: Any, bias: Any) -> jax.Array:
+    if not spans_rows(bias.shape, x.shape):  # under `vmap`, each member has its own
+        return _bias(x, bias)
     return _bias(x.reshape(-1, bias.size), bias.reshape(1, -1)).reshape(x.shape)
 
 
@@ -98,10 +106,14 @@ def _define(name: str, plain: Callable[..., Any], in_matmul: Callable[..., Any])
         # Merging a sharded sequence into the batch would gather it.
         return mlir.lower_fun(plain if is_partitioned(context) else in_matmul, False)(context, *args)
 
+    def batch(args: Sequence[Any], dims: Sequence[Any]) -> tuple[Any, int]:
+        members = next(x.shape[dim] for x, dim in zip(args, dims) if dim is not None)
+        return primitive.bind(*map(batching.bdim_at_front, args, dims, (members, 1))), 0
+
     primitive = Primitive(name)
     primitive.def_impl(plain)
     primitive.def_abstract_eval(lambda x, *_: x)
-    define_batching(primitive, lambda args, dims: (jax.vmap(plain, tuple(dims))(*args), 0))
+    define_batching(primitive, batch)
     mlir.register_lowering(primitive, mlir.lower_fun(plain, False))
     mlir.register_lowering(primitive, lower_for_cuda, platform="cuda")
     return primitive

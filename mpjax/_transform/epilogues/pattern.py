@@ -89,6 +89,4 @@ class Epilogues:
 
 def is_row(bias: Atom, result: Atom) -> bool:
     """Whether `bias` spans exactly the last axes of `result`, on a mesh that lets them be merged."""
-    shape = bias.aval.shape
-    start = next((i for i, dim in enumerate(shape) if dim != 1), len(shape))
-    return start < len(shape) and shape[start:] == result.aval.shape[start:] and not any(result.aval.sharding.spec)
+    return operations.spans_rows(bias.aval.shape, result.aval.shape) and not any(result.aval.sharding.spec)

@@ -59,6 +59,8 @@ def match(
     exponentials = Operand(exp.outvars[0], axes.fresh(exp.outvars[0].aval.shape))
     numerator, total = division.invars
     divides_late = numerator is not exponentials.atom
+    if numerator.aval.shape != division.outvars[0].aval.shape:
+        raise Mismatch("its weights are not a plain softmax")
     if divides_late:
         (weights, second), after = multiplied(graph, exponentials, numerator), list[Any]()
     else:
