@@ -72,7 +72,8 @@ def test_chunked_loss(name, policy):
 @halves
 @pytest.mark.parametrize("name", programs.ACTIVATIONS)
 def test_activation_between_matmuls(name, policy):
-    loss, arrays = programs.feed_forward(name)
+    loss, arrays = programs.feed_forward(name, width=64)
+    arrays = jax.tree.map(jnp.round, arrays)  # so that rounding switches no ReLU
     found = jax.jit(helpers.value_and_grad(loss, policy))(arrays)
     assert_close(found, in_float32(jax.value_and_grad(loss), arrays), TOLERANCE[policy])
 
