@@ -142,6 +142,12 @@ def share_sharding(group: int, *values: Any) -> None:
         sdy.sharding_group(value, group)
 
 
+def batched_in_front(args: Any, dims: Any) -> list[Any]:
+    """In a batching rule, every operand with the mapped axis first. Those that lack it are repeated along it."""
+    count = next(x.shape[dim] for x, dim in zip(args, dims) if dim is not None)
+    return [jax.interpreters.batching.bdim_at_front(x, dim, count) for x, dim in zip(args, dims)]
+
+
 def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """Registers `rule(args, dims, **params) -> (results, dims)` for `jax.vmap`."""
 

@@ -4,7 +4,7 @@ Barriers stop XLA from undoing the casts.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from mpjax._base.dtypes import F32
-from mpjax._base.internals import define_batching
+from mpjax._base.internals import batched_in_front, define_batching
 
 
 def half_cotangent(half: Any, x: Any) -> jax.Array:
@@ -57,16 +57,11 @@ def sum_of_tangents(half: Any, dx: Any, *terms: Any) -> jax.Array:
 
 def _linear(name: str, fun: Callable[..., Any], dtype: Any, transpose: Callable[..., Any]) -> Primitive:
     """An elementwise linear primitive whose result has `dtype`, or if that is None its first operand's."""
-
-    def batch(args: Sequence[Any], dims: Sequence[Any]) -> tuple[Any, int]:
-        count = next(x.shape[dim] for x, dim in zip(args, dims) if dim is not None)
-        return primitive.bind(*(batching.bdim_at_front(x, dim, count) for x, dim in zip(args, dims))), 0
-
     primitive = Primitive(name)
     primitive.def_impl(fun)
     primitive.def_abstract_eval(lambda x, *_: x.update(dtype=dtype or x.dtype, weak_type=False))
     ad.deflinear2(primitive, lambda ct, *xs: [None] * len(xs) if isinstance(ct, ad.Zero) else transpose(ct, *xs))
-    define_batching(primitive, batch)
+    define_batching(primitive, lambda args, dims: (primitive.bind(*batched_in_front(args, dims)), 0))
     mlir.register_lowering(primitive, mlir.lower_fun(fun, multiple_results=False))
     return primitive
 

@@ -47,7 +47,7 @@ class _Narrower:
         self.rounded = {step: decision.rounding for step, decision in decisions.items() if decision.rounding}
         self.half = next(iter(self.rounded.values())).half
         self.sums, self.normalised = residual_sums(graph), norm_inputs(graph)
-        epilogues = Epilogues(graph, facts, self.rounded, self.half)
+        epilogues = Epilogues(graph, facts, self.rounded, self.half, self.normalised)
         self.rules = self._pool, epilogues.activation, epilogues.convolution_sum, self._relu, self._sum
         self.copies: dict[Var, dict[Step, Var]] = {}
 

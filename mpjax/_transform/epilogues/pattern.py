@@ -1,7 +1,7 @@
 """Finds the biases, activations and sums that can run inside the product before them."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from mpjax._base.dtypes import F32
@@ -12,7 +12,6 @@ from mpjax._transform.facts import Facts
 from mpjax._transform.graph import Atom, Graph, Step, evaluate
 from mpjax._transform.primitives import size
 from mpjax._transform.rounding import Rounding
-from mpjax._transform.streams import norm_inputs
 
 Replacement = tuple[Callable[..., Any], Sequence[Atom]]
 
@@ -23,9 +22,11 @@ class Epilogues:
     Only a product with a half result has one, so nothing that needs float32 lies downstream.
     """
 
-    def __init__(self, graph: Graph, facts: Facts, rounded: Mapping[Step, Rounding], half: Any) -> None:
+    def __init__(
+        self, graph: Graph, facts: Facts, rounded: Mapping[Step, Rounding], half: Any, normalised: Container[Atom]
+    ) -> None:
         self._graph, self._facts, self._rounded, self._half = graph, facts, rounded, half
-        self._normalised = norm_inputs(graph)
+        self._normalised = normalised
 
     def activation(self, step: Step) -> Replacement | None:
         """An activation between two matmuls, with the bias before it."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from mpjax._base import internals
 from mpjax._transform.kernels.attention import cudnn
@@ -122,8 +122,7 @@ def _define(name: str, types: Callable[..., Any], plain: Callable[..., Any], fus
         return jax.jvp(functools.partial(plain, config), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
     def batch(args: Sequence[Any], dims: Sequence[Any], *, config: Config) -> Any:
-        count = next(x.shape[dim] for x, dim in zip(args, dims) if dim is not None)
-        results = primitive.bind(*(batching.bdim_at_front(x, dim, count) for x, dim in zip(args, dims)), config=config)
+        results = primitive.bind(*internals.batched_in_front(args, dims), config=config)
         return results, [0] * len(results)
 
     def best(config: Config, *args: Any) -> Any:  # a shard's shapes may not suit cuDNN
