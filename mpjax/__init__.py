@@ -13,8 +13,8 @@ from mpjax._training.info import Reason, StepInfo
 from mpjax._training.loss_scale import LossScale
 from mpjax._training.state import initialize, to_plain_state
 from mpjax._training.step import train_step
-from mpjax._transform.autocast import autocast, full_precision
-from mpjax._transform.gradients import value_and_grad
+from mpjax._transform.api.autocast import autocast, full_precision
+from mpjax._transform.api.gradients import value_and_grad
 from mpjax._trees.batches import check_batch_sizes, pad_batch
 from mpjax._trees.check import check_params
 from mpjax._trees.finite import all_finite

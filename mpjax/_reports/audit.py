@@ -20,11 +20,11 @@ from mpjax._reports.spectrum import F16_MAX
 from mpjax._reports.subject import Argnums, Subject
 from mpjax._reports.trials import FLOAT32, Bench, Trial
 from mpjax._reports.watch import FINITE, INF, NAN, Origin, Spectra, level
-from mpjax._transform.decisions import Reason, frozen_by_scope
-from mpjax._transform.gradients import as_scale
-from mpjax._transform.graph import Rewrite
-from mpjax._transform.plan import Plan
-from mpjax._transform.wrapping import check_callable
+from mpjax._transform.api.gradients import as_scale
+from mpjax._transform.api.wrapping import check_callable
+from mpjax._transform.ir.graph import Rewrite
+from mpjax._transform.pipeline import Plan
+from mpjax._transform.rules.precision import Reason, frozen_by_scope
 
 _VALUES = {INF: "inf", NAN: "NaN"}
 

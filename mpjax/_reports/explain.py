@@ -15,9 +15,9 @@ from mpjax._reports.document import Block, Paragraph, Report, Row, Table
 from mpjax._reports.outline import Outline, Product, low_precision_share
 from mpjax._reports.source import Source
 from mpjax._reports.subject import Argnums, Subject
-from mpjax._transform.primitives import size
-from mpjax._transform.subsets import of_some, pick
-from mpjax._transform.wrapping import check_callable
+from mpjax._transform.api.wrapping import check_callable
+from mpjax._transform.ir.primitives import size
+from mpjax._transform.ir.subsets import of_some, pick
 
 _ROWS = 30
 

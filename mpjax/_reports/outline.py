@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from mpjax._base.dtypes import short_name
 from mpjax._base.internals import scopes
 from mpjax._reports.source import Source, source_of
-from mpjax._transform.decisions import Decision, Reason
-from mpjax._transform.plan import Plan
-from mpjax._transform.primitives import flops
-from mpjax._transform.product import stock_of
+from mpjax._transform.ir.primitives import flops
+from mpjax._transform.ops.product import stock_of
+from mpjax._transform.pipeline import Plan
+from mpjax._transform.rules.precision import Decision, Reason
 
 _OPERATIONS = {"dot_general": "matmul", "conv_general_dilated": "conv", "ragged_dot_general": "ragged dot"}
 

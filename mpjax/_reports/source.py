@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from mpjax._transform import program
+from mpjax._transform.api import program
 
 _MPJAX = str(pathlib.Path(__file__).parents[1]) + os.sep
 _JAX = str(pathlib.Path(jax.__file__).parent) + os.sep

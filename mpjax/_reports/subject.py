@@ -11,10 +11,10 @@ from mpjax._base.cast import cast_leaves
 from mpjax._base.dtypes import BF16, F32
 from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy
-from mpjax._transform.arguments import Call, separate, unbind
-from mpjax._transform.program import Program, plan_call
-from mpjax._transform.subsets import pick
-from mpjax._transform.unscaled import scaled
+from mpjax._transform.api.arguments import Call, separate, unbind
+from mpjax._transform.api.program import Program, plan_call
+from mpjax._transform.ir.subsets import pick
+from mpjax._transform.ops.scaling import scaled
 
 Argnums = int | Sequence[int] | None
 

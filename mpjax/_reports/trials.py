@@ -16,7 +16,7 @@ from mpjax._reports.outline import Entry, Outline
 from mpjax._reports.spectrum import pieces
 from mpjax._reports.subject import Subject, is_loss
 from mpjax._reports.watch import NAN, Magnitudes, Origin, Origins, Spectra, level
-from mpjax._transform.subsets import of_some, pick
+from mpjax._transform.ir.subsets import of_some, pick
 
 FLOAT32 = Policy("f32")
 

@@ -14,8 +14,8 @@ from jax.custom_derivatives import SymbolicZero
 from mpjax._base.paths import is_floating
 from mpjax._reports.outline import Node, Outline
 from mpjax._reports.spectrum import Spectrum
-from mpjax._transform.graph import Rewrite, variables
-from mpjax._transform.primitives import ANNOTATIONS, LAYOUT, MOVES
+from mpjax._transform.ir.graph import Rewrite, variables
+from mpjax._transform.ir.primitives import ANNOTATIONS, LAYOUT, MOVES
 
 FINITE, INF, NAN = range(3)
 _HARMLESS = ANNOTATIONS | LAYOUT | MOVES | {"stop_gradient", "iota"}

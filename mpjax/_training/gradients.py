@@ -18,7 +18,7 @@ from mpjax._training.layout import keep_sharding
 from mpjax._training.options import Options
 from mpjax._training.record import Record
 from mpjax._training.storage import widen
-from mpjax._transform.gradients import value_and_grad
+from mpjax._transform.api.gradients import value_and_grad
 
 # (params, variables, batch, rest, rng) -> (loss, the variables that it changed, aux)
 Objective = Callable[[Any, dict[str, Any], Any, tuple[Any, ...], Any], tuple[Any, dict[str, Any], Any]]

@@ -8,11 +8,13 @@ from typing import Any
 import jax
 
 from mpjax._base.internals import closed_like
-from mpjax._transform import custom_rules, loops, nested
-from mpjax._transform.graph import Step, as_written, evaluate
-from mpjax._transform.plan import Plan
-from mpjax._transform.product import rounded_product, stock_of
-from mpjax._transform.rounding import Stock
+from mpjax._transform import custom_derivatives
+from mpjax._transform.ir import nested
+from mpjax._transform.ir.graph import Step, as_written, evaluate
+from mpjax._transform.ops.product import rounded_product, stock_of
+from mpjax._transform.ops.rounding import Stock
+from mpjax._transform.pipeline import Plan
+from mpjax._transform.rules import loops
 from mpjax._transform.storage.split import with_chosen_storage
 
 
@@ -37,9 +39,9 @@ def run_step(plan: Plan, step: Step, args: Sequence[Any]) -> Sequence[Any]:
         return as_written(step, args)
     name, params = step.primitive.name, step.params
     if name == "custom_jvp_call":
-        return custom_rules.with_jvp(step, children[0], emit)(*args)
+        return custom_derivatives.with_jvp(step, children[0], emit)(*args)
     if name == "custom_vjp_call":
-        return custom_rules.with_vjp(step, children[0], emit)(*args)
+        return custom_derivatives.with_vjp(step, children[0], emit)(*args)
     if name == "shard_map":
         return jax.shard_map(
             lambda *shards: tuple(emit(children[0], *shards)),

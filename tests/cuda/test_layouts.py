@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from mpjax._base.internals import CUDNN_KERNELS
-from mpjax._transform.kernels.attention import cudnn, flash
+from mpjax._transform.ops.attention import cudnn, flash
 from tests.transform.helpers import error, normal
 
 pytestmark = pytest.mark.cuda

@@ -13,7 +13,7 @@ from mpjax._demo.cli import main
 from mpjax._demo.model import VOCABULARY, Transformer
 from mpjax._demo.text import passages
 from mpjax._demo.train import CONTEXT, train
-from mpjax._transform import fp8
+from mpjax._transform.ops import fp8
 
 
 def test_the_demo_ends_with_a_table_and_a_word_on_cpus(capsys, monkeypatch):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 import mpjax
-from mpjax._transform.cards import has_capability
+from mpjax._transform.ops.target import has_capability
 from tests.gpu import helpers, programs
 from tests.gpu.helpers import TOLERANCE, assert_close, in_float32
 

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 import mpjax
 from benchmarks.steps.models import WORKLOADS, Form
 from benchmarks.steps.variants import rival
-from mpjax._transform.cards import has_capability
+from mpjax._transform.ops.target import has_capability
 from tests.gpu import helpers
 
 pytestmark = pytest.mark.gpu

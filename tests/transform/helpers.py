@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import mpjax
-from mpjax._transform.arguments import Call
-from mpjax._transform.program import plan_call
+from mpjax._transform.api.arguments import Call
+from mpjax._transform.api.program import plan_call
 
 HALVES = ["bf16", "f16"]
 TOLERANCE = {"bf16": 2e-2, "f16": 3e-3}

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import lax
 
 import mpjax
-from mpjax._transform.kernels.attention import flash
+from mpjax._transform.ops.attention import flash
 from tests.transform.helpers import (
     HALVES,
     TOLERANCE,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mpjax
-from mpjax._transform import fp8
+from mpjax._transform.ops import fp8
 from tests.transform.helpers import error, normal, tuned
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2

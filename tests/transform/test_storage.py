@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import mpjax
-from mpjax._transform.kernels.pooling import indexed_max_pool
+from mpjax._transform.rules.pooling import indexed_max_pool
 from tests.transform.helpers import HALVES, assert_matches_float32, error, normal, products, saved_bytes, tuned
 
 W, X = normal(0, 4, 64, 64, scale=0.15), normal(1, 256, 64)

@@ -6,9 +6,9 @@ import numpy as np
 from jax.extend.core import Var
 from scipy.sparse import csgraph, csr_array
 
-from mpjax._transform.graph import Graph, Step, variables
-from mpjax._transform.primitives import FUSIBLE, is_elementwise, size
-from mpjax._transform.streams import residual_sums
+from mpjax._transform.analysis.streams import residual_sums
+from mpjax._transform.ir.graph import Graph, Step, variables
+from mpjax._transform.ir.primitives import FUSIBLE, is_elementwise, size
 
 _SOURCE, _SINK = 0, 1
 _UNCUTTABLE = 2**30

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from mpjax._base.internals import is_relu
-from mpjax._transform.graph import Graph, Step, as_written, evaluate
-from mpjax._transform.primitives import ANNOTATIONS, LAYOUT, MOVES, is_product
-from mpjax._transform.streams import is_deviation
+from mpjax._transform.analysis.streams import is_deviation
+from mpjax._transform.ir.graph import Graph, Step, as_written, evaluate
+from mpjax._transform.ir.primitives import ANNOTATIONS, LAYOUT, MOVES, is_product
 
 # A small error in an operand of these stays small. In a comparison, a divisor or an angle it may not.
 _FORGIVING = {"add", "add_any", "convert_element_type", "mul", "neg", "square", "sub"} | ANNOTATIONS | LAYOUT | MOVES

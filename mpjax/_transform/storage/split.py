@@ -13,15 +13,15 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Var
 
 from mpjax._base.internals import can_checkpoint, varying_axes
-from mpjax._transform.decisions import frozen_by_scope
-from mpjax._transform.epilogues.operations import apart_from_matmul
-from mpjax._transform.flatten import flatten
-from mpjax._transform.graph import Graph, evaluate, variables
-from mpjax._transform.plan import Site
+from mpjax._transform.analysis.streams import norm_inputs
+from mpjax._transform.ir.flatten import flatten
+from mpjax._transform.ir.graph import Graph, evaluate, variables
+from mpjax._transform.ir.subsets import of_some, pick, put
+from mpjax._transform.ops.epilogues import apart_from_matmul
+from mpjax._transform.pipeline import Site
+from mpjax._transform.rules.precision import frozen_by_scope
 from mpjax._transform.storage import packing
 from mpjax._transform.storage.cut import choose_saved
-from mpjax._transform.streams import norm_inputs
-from mpjax._transform.subsets import of_some, pick, put
 
 
 def with_chosen_storage(

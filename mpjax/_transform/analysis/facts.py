@@ -1,0 +1,104 @@
+"""What is known about where each value comes from."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.core import Var
+
+from mpjax._transform.analysis import constants
+from mpjax._transform.analysis.demands import Demand, find_demands
+from mpjax._transform.ir import nested
+from mpjax._transform.ir.graph import Atom, Graph
+from mpjax._transform.ir.primitives import ANNOTATIONS, LAYOUT, MOVES, is_elementwise, is_product, size
+
+_MAX_PATHS = 8
+
+
+class Fact(NamedTuple):
+    """The origin of a value.
+
+    Attributes:
+        activation: Whether a product lies upstream. Weights and data have none.
+        paths: The arguments, by path, of which the value is a rearranged or rescaled form.
+        constant: Its recipe, if it depends on no input.
+    """
+
+    activation: bool = False
+    paths: frozenset[str] = frozenset()
+    constant: constants.Constant | None = None
+
+    def join(self, other: "Fact") -> "Fact":
+        """What holds for a value that may be either."""
+        same = self.constant if self.constant is other.constant else None
+        return Fact(self.activation or other.activation, self.paths | other.paths, same)
+
+
+class Facts(dict[Var, Fact]):
+    """The fact of each variable of one graph."""
+
+    def of(self, atom: Atom) -> Fact:
+        """The fact of a variable or a literal."""
+        return Fact(constant=constants.stored(atom.val, atom.aval.dtype)) if hasattr(atom, "val") else self[atom]
+
+
+_found: weakref.WeakKeyDictionary[Graph, dict[tuple[Fact, ...], Facts]] = weakref.WeakKeyDictionary()
+
+
+def find_facts(graph: Graph, inputs: tuple[Fact, ...]) -> Facts:
+    """Carries the facts of the inputs through `graph`."""
+    known = _found.setdefault(graph, {})
+    if inputs not in known:
+        facts = Facts(zip(graph.inputs, inputs, strict=True))
+        facts.update(
+            {
+                var: Fact(constant=constants.stored(value, getattr(var.aval, "dtype", None)))
+                for var, value in graph.constants.items()
+            }
+        )
+        for eqn in graph.steps:
+            operands = [facts.of(atom) for atom in eqn.invars]
+            results = through_bodies(eqn, operands)[1] if nested.bodies(eqn) else _through(eqn, operands)
+            facts.update(zip(eqn.outvars, results, strict=True))
+        known[inputs] = facts
+    return known[inputs]
+
+
+def through_bodies(eqn: Any, operands: Sequence[Fact]) -> tuple[list[Fact], list[Fact]]:
+    """The facts of the operands as the nested programs see them, and those of the equation's results."""
+    inside, carried = list(operands), nested.carried(eqn)
+    wanted = set()
+    for body in nested.bodies(eqn):
+        # Only masks and scales are worth knowing. Plans are kept by their facts, which must not hold on to weights.
+        demands = find_demands(body.graph, (Demand.NONE,) * len(body.graph.outputs))
+        for i, var in zip(body.operands, body.graph.inputs):
+            # A body sees only a slice or a shard of some operands, and new values of those that it carries.
+            is_whole = inside[i].constant and i not in carried and var.aval.shape == eqn.invars[i].aval.shape
+            if is_whole and Demand.MAGNIFIED in demands[var]:
+                wanted.add(i)
+    inside = [fact if i in wanted else fact._replace(constant=None) for i, fact in enumerate(inside)]
+    while True:
+        results = [Fact()] * len(eqn.outvars)
+        for body in nested.bodies(eqn):
+            if not body.is_test:
+                facts = find_facts(body.graph, tuple(inside[i] for i in body.operands))
+                results = [fact.join(facts.of(atom)) for fact, atom in zip(results, body.graph.outputs, strict=True)]
+        joined = [inside[i].join(result) for i, result in zip(carried, results)]
+        if joined == inside[carried.start : carried.stop]:
+            return inside, results
+        inside[carried.start : carried.stop] = joined
+
+
+def _through(eqn: Any, operands: Sequence[Fact]) -> list[Fact]:
+    name = eqn.primitive.name
+    activation = is_product(eqn) or any(fact.activation for fact in operands)
+    sources: Sequence[Fact] = ()
+    if name in ANNOTATIONS or name in LAYOUT or name in MOVES:
+        sources = operands
+    elif is_elementwise(eqn):  # a kernel times its scale is still that kernel, but no longer the scale
+        sources = [fact for fact, atom in zip(operands, eqn.invars) if size(atom) == size(eqn.outvars[0])]
+    elif name == "gather" and eqn.invars[0].aval.ndim > 2:  # picks experts' kernels, not rows of an embedding
+        sources = operands[:1]
+    paths = frozenset(sorted(path for fact in sources for path in fact.paths)[:_MAX_PATHS])
+    recipes = [fact.constant for fact in operands]
+    return [Fact(activation, paths, constants.computed(eqn, recipes, i)) for i in range(len(eqn.outvars))]

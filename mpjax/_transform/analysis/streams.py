@@ -1,0 +1,74 @@
+"""Finds a network's residual stream and the norms that read it."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import Var
+
+from mpjax._transform.ir.graph import Atom, Graph, variables
+from mpjax._transform.ir.primitives import LAYOUT, count, is_product, size
+
+_MIN_ROW = 32
+
+
+def residual_sums(graph: Graph) -> set[Any]:
+    """The additions of two branches of equal size, as opposed to a bias or the terms of an activation function."""
+    branch: dict[Var, Any] = {}  # the nearest product or sum upstream; an input is its own
+    sums = set()
+    for eqn in graph.steps:
+        operands = variables(eqn.invars)
+        largest = max(map(size, operands), default=0)
+        branches = list(dict.fromkeys(branch.get(var, var) for var in operands if size(var) == largest))
+        if eqn.primitive.name in ("add", "sub") and len(branches) > 1 and largest == size(eqn.outvars[0]):
+            sums.add(eqn)
+        starts = len(branches) != 1 or is_product(eqn)
+        branch.update(dict.fromkeys(eqn.outvars, eqn if starts else branches[0]))
+    return sums
+
+
+def norm_inputs(graph: Graph) -> dict[Var, tuple[int, ...]]:
+    """The float32 values whose squares are summed, perhaps after centring, with the axes of that sum."""
+    found = {}
+    for step in graph.steps:
+        square = step.primitive.name == "reduce_sum" and graph.producer(step.invars[0], "square", "integer_pow", "mul")
+        if not square or square.invars[0] is not square.invars[-1] or square.params.get("y", 2) != 2:
+            continue
+        x, axes = square.invars[0], tuple(step.params["axes"])
+        if (
+            x.aval.dtype == jnp.float32
+            and _reaches_root(graph, step, size(x))
+            and count(x.aval.shape[axis] for axis in axes) >= _MIN_ROW
+        ):
+            found[x] = axes
+            if (centring := graph.producer(x, "sub")) and size(centring.invars[1]) < size(x):
+                found[centring.invars[0]] = axes
+    return found
+
+
+def _reaches_root(graph: Graph, step: Any, largest: int, steps: int = 12) -> bool:
+    """Whether a square root soon follows, which tells a norm from a mean squared error."""
+    readers = [r for r in graph.consumers(step.outvars[0]) if r.outvars and size(r.outvars[0]) < largest]
+    return any(
+        r.primitive.name in ("rsqrt", "sqrt", "pow") or (steps and _reaches_root(graph, r, largest, steps - 1))
+        for r in readers
+    )
+
+
+def stream_terms(graph: Graph) -> set[Var]:
+    """The values that, with at most a bias, are added to a stream which is stored in float32 anyway."""
+    stored, terms = norm_inputs(graph).keys() | graph.returned, set()
+    for step in residual_sums(graph):
+        for var in variables(step.invars) if step.primitive.name == "add" and step.outvars[0] in stored else ():
+            if (bias := graph.producer(var, "add")) and size(bias.invars[1]) < size(var) and graph.only_consumer(var):
+                var = bias.invars[0]
+            if graph.only_consumer(var):
+                terms.add(var)
+    return terms
+
+
+def is_deviation(graph: Graph, atom: Atom, steps: int = 4) -> bool:
+    """Whether `atom` is a norm's deviation or its inverse, perhaps times a weight."""
+    if graph.producer(atom, "rsqrt", "sqrt"):
+        return True
+    step = graph.producer(atom, "mul", "div", *LAYOUT)
+    return bool(steps and step and any(is_deviation(graph, operand, steps - 1) for operand in step.invars))

@@ -1,0 +1,1 @@
+"""The public transformations, and the handling of their arguments."""

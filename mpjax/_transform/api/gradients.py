@@ -1,0 +1,147 @@
+"""`value_and_grad`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from mpjax._base.paths import is_array
+from mpjax._base.policy import Policy, as_policy
+from mpjax._transform.api.arguments import Call, is_nnx, separate
+from mpjax._transform.api.program import plan_call, warn_if_nothing_is_lowered
+from mpjax._transform.api.wrapping import check_callable, wraps
+from mpjax._transform.ir.subsets import pick, put
+from mpjax._transform.ops import scaling
+from mpjax._transform.rules.loss.weighted_sum import AUXILIARY
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    policy: Policy | str = "bf16",
+    *,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+) -> Callable[..., Any]:
+    """`jax.value_and_grad` in mixed precision, with fused attention and cross-entropy.
+
+    Args:
+        fun: Returns a scalar loss, or with `has_aux` a pair of the loss and anything else.
+        policy: A `Policy`, or its name.
+        argnums: The arguments to differentiate. The gradient of an NNX module is the `nnx.State` of its
+            parameters, and leaves that are not floating arrays, as in an Equinox module, get `None`.
+        has_aux: Whether `fun` returns a pair.
+
+    Returns:
+        A function of the same arguments and of `loss_scale=`, a `LossScale` or a number, which `"f16"` requires.
+        It returns `(loss, grads)` or `((loss, aux), grads)`, unscaled.
+
+    Example:
+        >>> import jax.numpy as jnp, mpjax
+        >>> loss = lambda w, x: (x @ w).sum()
+        >>> value, grad = mpjax.value_and_grad(loss, "f16")(jnp.ones(8), jnp.ones((3, 8)), loss_scale=1024)
+        >>> print(value, grad[0], grad.dtype)
+        24.0 3.0 float32
+    """
+    check_callable("value_and_grad", fun)
+    settled = as_policy(policy)
+
+    @wraps(fun)
+    def differentiated(*args: Any, loss_scale: Any = None, **kwargs: Any) -> Any:
+        if loss_scale is None and settled.half == jnp.float16:
+            scaling.refuse("value_and_grad: a gradient")
+        scale = None if loss_scale is None else as_scale(loss_scale)
+        call, wanted, as_gradients = _differentiable_call(fun, args, kwargs, argnums)
+
+        def pair(*arrays: Any) -> tuple[Any, Any]:
+            result, changed = call(*arrays)
+            loss, aux = _loss_and_aux(result, has_aux)
+            others, template = separate((loss, aux, changed), lambda leaf: isinstance(leaf, jax.core.Tracer))
+            return loss if scale is None else scaling.scaled(loss, scale), template.fill(
+                checkpoint_name(others, AUXILIARY)
+            )
+
+        program = plan_call(pair, call.arrays, call.paths, settled, fuse=True)
+        warn_if_nothing_is_lowered(program.plan)
+        templates = []
+
+        def objective(arrays: Sequence[Any]) -> tuple[Any, Any]:
+            scaled, rest = program(*put(call.arrays, wanted, arrays))
+            others, template = separate(rest)
+            templates.append(template)
+            return scaled, others
+
+        grads, others = jax.grad(objective, has_aux=True)(pick(call.arrays, wanted))
+        if scale is not None:
+            grads = [(grad * (1 / scale)).astype(grad.dtype) for grad in grads]
+        loss, aux, changed = templates[0].fill(others)
+        call.update(changed)
+        return settled.cast_to_output((loss, aux) if has_aux else loss), as_gradients(grads)
+
+    return differentiated
+
+
+def _differentiable_call(
+    fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], argnums: int | Sequence[int]
+) -> tuple[Call, list[int], Callable[[Sequence[Any]], Any]]:
+    """The call, the positions of the arrays to differentiate, and a function that arranges their gradients."""
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(-len(args) <= i < len(args) for i in numbers):
+        raise TypeError(
+            f"value_and_grad: argnums={argnums} needs more than the {len(args)} positional arguments given."
+        )
+    numbers = [i % len(args) for i in numbers]
+    args = put(args, numbers, map(_with_arrays, pick(args, numbers)))
+    call = Call(fun, args, kwargs)
+    inexact = [jnp.issubdtype(x.dtype, jnp.inexact) for x in call.arrays]
+    found = jax.tree.map(lambda i: i if inexact[i] else None, [call.positions(i) for i in numbers])
+    for i, tree in zip(numbers, found):
+        if jax.tree.leaves(args[i]) and not jax.tree.leaves(tree):
+            raise TypeError(
+                f"value_and_grad: argument {i} is {_kind(args[i])} with no floating arrays to differentiate."
+            )
+    wanted = sorted({position for tree in found for position in jax.tree.leaves(tree)})
+
+    def as_gradients(grads: Sequence[Any]) -> Any:
+        trees = jax.tree.map(dict(zip(wanted, grads)).__getitem__, found)
+        return trees[0] if isinstance(argnums, int) else tuple(trees)
+
+    return call, wanted, as_gradients
+
+
+def _with_arrays(tree: Any) -> Any:
+    """Makes arrays of numbers, as JAX does, except among other objects, where they are a module's settings."""
+    leaves = jax.tree.leaves(tree)
+    numbers = [isinstance(leaf, float | np.floating) for leaf in leaves]
+    if not any(numbers) or is_nnx(tree) or not all(number or is_array(leaf) for number, leaf in zip(numbers, leaves)):
+        return tree
+    return jax.tree.map(jnp.asarray, tree)
+
+
+def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if has_aux and not is_pair:
+        raise TypeError(f"has_aux=True, so the loss function must return (loss, aux), but it returned {_kind(result)}.")
+    loss, aux = result if has_aux else (result, None)
+    if (
+        not (is_array(loss) or isinstance(loss, float))
+        or jnp.shape(loss)
+        or not jnp.issubdtype(jnp.result_type(loss), jnp.floating)
+    ):
+        fix = "Pass has_aux=True." if is_pair and not has_aux else "Reduce it, say with .mean()."
+        raise TypeError(f"The loss must be a floating scalar, but the loss function returned {_kind(loss)}. {fix}")
+    return jnp.asarray(loss), aux
+
+
+def _kind(value: Any) -> str:
+    return f"an array {jax.typeof(value).str_short()}" if is_array(value) else f"a {type(value).__name__}"
+
+
+def as_scale(loss_scale: Any) -> jax.Array:
+    value = getattr(loss_scale, "value", loss_scale)
+    is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+    if (is_number and not 0 < value < np.inf) or not (is_number or (is_array(value) and value.shape == ())):
+        raise ValueError(f"loss_scale must be a LossScale or a positive number, such as 2**15, but got {value!r:.80}.")
+    return jnp.asarray(float(value) if is_number else value, jnp.float32)

@@ -1,0 +1,126 @@
+"""Traces a call and plans it: the one entry to the transform, for `autocast`, gradients and reports."""
+
+import dataclasses
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from mpjax._base.dtypes import F32
+from mpjax._base.policy import Policy
+from mpjax._transform.analysis.demands import Demand
+from mpjax._transform.analysis.facts import Fact
+from mpjax._transform.api.arguments import Template, separate
+from mpjax._transform.emit import emit
+from mpjax._transform.ir.flatten import flatten
+from mpjax._transform.ir.graph import Graph
+from mpjax._transform.ir.primitives import flops
+from mpjax._transform.pipeline import Plan, Site, make_plan
+from mpjax._transform.rules.precision import AUTOCAST_SCOPE, Reason
+
+# Below this many operations a float32 product is not worth a warning.
+_LARGE_FLOPS = 2**24
+_UNREMARKABLE = (Reason.TINY, Reason.OFF)
+_LOW_PRECISION = (Reason.ROUNDED, Reason.FP8, Reason.ALREADY_HALF, Reason.INNER_AUTOCAST)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A planned call.
+
+    Attributes:
+        plan: The decisions.
+        closed_over: The tracers that the function closed over, which are the plan's first inputs.
+        results: The form of the function's results.
+    """
+
+    plan: Plan
+    closed_over: Sequence[Any]
+    results: Template
+
+    def __call__(self, *arrays: Any) -> Any:
+        """Runs the program in mixed precision."""
+        with jax.named_scope(AUTOCAST_SCOPE):
+            return self.results.fill(emit(self.plan, *self.closed_over, *arrays))
+
+
+def plan_call(
+    fun: Callable[..., tuple[Any, Any]],
+    arrays: Sequence[Any],
+    paths: Sequence[str],
+    policy: Policy,
+    *,
+    fuse: bool,
+    named: bool = False,
+    observer: Callable[..., Sequence[Any]] | None = None,
+) -> Program:
+    """Traces and plans `fun(*arrays)`.
+
+    Args:
+        fun: Returns its main result and an auxiliary one.
+        arrays: Its arguments; only their types are used.
+        paths: The name of each, for `keep`.
+        policy: The policy.
+        fuse: Whether to fuse kernels, unless the policy says.
+        named: Whether decisions carry their scopes and paths even if `keep` is empty.
+        observer: Runs each step; see `Site`.
+    """
+    templates, demands = list[Template](), list[Demand]()
+
+    def traced(*arrays: Any) -> Sequence[Any]:
+        main, auxiliary = fun(*arrays)
+        results, template = separate((main, auxiliary), lambda leaf: isinstance(leaf, jax.Array))
+        for leaf in template.leaves:
+            if any(isinstance(x, jax.core.Tracer) for x in getattr(leaf, "__dict__", {}).values()):
+                raise TypeError(
+                    f"The function returned a {type(leaf).__name__} that holds arrays but is not a pytree. Return a "
+                    "dict, or register the class, as with jax.tree_util.register_dataclass."
+                )
+        templates.append(template)
+        demands.extend(Demand.OUTPUT if i < len(jax.tree.leaves(main)) else Demand.AUXILIARY for i in template.holes)
+        return results
+
+    graph = flatten(jax.make_jaxpr(traced)(*arrays))
+    tracers = {var: value for var, value in graph.constants.items() if isinstance(value, jax.core.Tracer)}
+    concrete = {var: value for var, value in graph.constants.items() if var not in tracers}
+    graph = Graph([*tracers, *graph.inputs], graph.steps, graph.outputs, concrete)
+
+    named = named or bool(policy.keep)
+    inputs = [Fact()] * len(tracers) + [Fact(paths=frozenset([path] if named and path else [])) for path in paths]
+    policy = dataclasses.replace(policy, fuse=fuse if policy.fuse is None else policy.fuse)
+    frozen = Reason.OFF if policy.compute == F32 else None
+    is_loss = [atom.aval.shape for atom, demand in zip(graph.outputs, demands) if demand is Demand.OUTPUT] == [()]
+    site = Site(policy, tuple(inputs), tuple(demands), "" if named else None, frozen, is_loss=is_loss)
+    plan = make_plan(graph, site._replace(observer=observer))
+    _check_keep(plan)
+    return Program(plan, list(tracers.values()), templates[0])
+
+
+def _check_keep(plan: Plan) -> None:
+    decisions = list(plan.all_decisions())
+    unused = [pattern for pattern in plan.site.policy.keep if not any(pattern in d.kept_by for d in decisions)]
+    if unused:
+        names = list(dict.fromkeys(name for d in decisions for name in (*d.paths, d.scope) if name))
+        near = [name for name in names if re.search(unused[0].strip(), name, re.IGNORECASE)] or names
+        raise ValueError(
+            f"Policy: keep={unused[0]!r} matches no matmul or convolution of this function. Patterns are searched in "
+            f"each product's name scope and in the path of its parameter, here: {', '.join(near[:8]) or 'none'}"
+            f"{', ...' * (len(near) > 8)}. Correct or remove it; mpjax.explain lists every name. Other operations, "
+            "such as norms, already run in float32."
+        )
+
+
+def warn_if_nothing_is_lowered(plan: Plan) -> None:
+    """Warns if a program with large products would run no faster, and says why."""
+    decisions = list(plan.all_decisions())
+    large = Counter(d.reason for d in decisions if d.reason not in _UNREMARKABLE and flops(d.eqn) >= _LARGE_FLOPS)
+    if large and not any(d.reason in _LOW_PRECISION for d in decisions):
+        reasons = "; ".join(f"{n} {reason.value}" for reason, n in large.most_common())
+        warnings.warn(
+            f"mpjax lowered none of this function's large matmuls and convolutions, so it gains no speed. Of those: "
+            f"{reasons}. mpjax.explain shows each.",
+            stacklevel=3,
+        )

@@ -1,0 +1,1 @@
+"""The flat program, and ways to read it."""

@@ -1,0 +1,148 @@
+"""The rounded product: a primitive that rounds its operands at the point of use.
+
+Plain casts around a dot would round a weight's gradient to half before it is summed, and `jax.custom_vjp` would
+lose forward mode. So each product has a twin that takes float32 operands and rounds them in its lowering. Its
+transpose and batching rules are read off the stock primitive's.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+from mpjax._base import internals
+from mpjax._transform.ir.flatten import flatten
+from mpjax._transform.ir.graph import Step, as_written, evaluate
+from mpjax._transform.ir.primitives import PRODUCTS
+from mpjax._transform.ir.subsets import put
+from mpjax._transform.ops import fp8
+from mpjax._transform.ops.lowering import lower_product
+from mpjax._transform.ops.rounding import Rounding, Stock
+
+
+def rounded_product(stock: Stock, rounding: Rounding, *operands: Any) -> jax.Array:
+    """`stock(*operands)` on rounded operands, with a result of type `rounding.result`."""
+    if rounding.fp8:
+        operands = (*operands, *map(fp8.magnitude, operands))
+    return _bind(stock, rounding, *operands)
+
+
+def rounded_einsum(subscripts: str, a: Any, b: Any, half: Any, result: Any) -> jax.Array:
+    """`jnp.einsum` of two operands that are rounded to `half`."""
+    return _reround(_einsum(subscripts), Rounding(np.dtype(half), np.dtype(result)), [a, b])
+
+
+@functools.cache
+def _einsum(subscripts: str) -> Callable[..., Any]:
+    return functools.partial(jnp.einsum, subscripts)
+
+
+def stock_of(primitive: Primitive, params: dict[str, Any]) -> Stock | None:
+    """The stock product behind an equation, if that is a rounded product."""
+    return params["stock"] if primitive in _TWINS.values() else None
+
+
+def _bind(stock: Stock, rounding: Rounding, *operands: Any) -> jax.Array:
+    return _TWINS[stock.primitive.name].bind(*operands, stock=stock, rounding=rounding)
+
+
+def _abstract(a: Any, b: Any, *rest: Any, stock: Stock, rounding: Rounding) -> Any:
+    operands = [aval.update(dtype=rounding.half, weak_type=False) for aval in (a, b)]
+    params = dict(stock.params) | {"preferred_element_type": rounding.result}
+    return stock.primitive.abstract_eval(*operands, *(() if rounding.fp8 else rest), **params)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, stock: Stock, rounding: Rounding) -> tuple[Any, Any]:
+    a, b = (jnp.asarray(x).astype(rounding.half) for x in primals[:2])  # what the backward pass keeps is half
+    terms = []
+    for side, tangent in enumerate(tangents[:2]):
+        if not isinstance(tangent, ad.Zero):
+            linear = dataclasses.replace(rounding, measured=tuple(_with(rounding.measured, side, False)))
+            terms.append(_bind(stock, linear, *_with((a, b), side, tangent), *primals[2:]))
+    result = _bind(stock, rounding, a, b, *primals[2:])
+    return result, functools.reduce(jax.lax.add, terms) if terms else ad.Zero(jax.typeof(result).to_tangent_aval())
+
+
+def _with(items: Sequence[Any], index: int, item: Any) -> list[Any]:
+    return put(items, [index], [item])
+
+
+def _transpose(cotangent: Any, *operands: Any, stock: Stock, rounding: Rounding) -> list[Any]:
+    nothing = [None] * len(operands)
+    if isinstance(cotangent, ad.Zero):
+        return nothing
+    side = 0 if ad.is_undefined_primal(operands[0]) else 1
+    aval, known = operands[side].aval, jnp.asarray(operands[1 - side]).astype(rounding.half)
+    result = rounding.half if rounding.half_gradients[side] else np.dtype(aval.dtype)
+    backward, rest = Rounding(rounding.half, result, backward=True, of_kernel=side == 1), operands[2:]
+    magnitudes: list[Any] = []
+    if rounding.fp8:  # a dot's transposes both take the cotangent first
+        formats, measured = (fp8.GRADIENT, fp8.FORWARD), (False, rounding.measured[1 - side])
+        backward = dataclasses.replace(backward, fp8=formats, measured=measured)
+        magnitudes, rest = [rest[1 - side]] * 2, ()
+    rule = _transposed(stock, side, aval.update(dtype=rounding.half, weak_type=False))
+    gradient = _reround(rule, backward, [cotangent.astype(rounding.half), known, *rest], magnitudes)
+    return _with(nothing, side, gradient.astype(aval.dtype))
+
+
+@functools.lru_cache(4096)
+def _transposed(stock: Stock, side: int, aval: Any) -> Callable[..., Any]:
+    def rule(cotangent: Any, known: Any, *rest: Any) -> Any:
+        return jax.linear_transpose(lambda x: stock(*_with((known, known), side, x), *rest), aval)(cotangent)[0]
+
+    return rule
+
+
+def _batch(operands: Sequence[Any], dims: Sequence[Any], *, stock: Stock, rounding: Rounding) -> tuple[Any, int]:
+    if rounding.fp8:  # cuBLASLt takes one scale a tensor, and each example needs its own
+        operands, dims, rounding = operands[:2], dims[:2], dataclasses.replace(rounding, fp8=None)
+    return _reround(_batched(stock, tuple(dims)), rounding, operands), 0
+
+
+@functools.lru_cache(4096)
+def _batched(stock: Stock, dims: tuple[Any, ...]) -> Callable[..., Any]:
+    return jax.vmap(lambda *operands: stock(*operands), dims)
+
+
+def _reround(rule: Callable[..., Any], rounding: Rounding, args: Sequence[Any], extra: Sequence[Any] = ()) -> Any:
+    """Runs `rule`, which moves axes around one stock product, with the twin in that product's place."""
+
+    def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
+        if step.primitive.name in PRODUCTS:
+            return [_bind(Stock.of(step), rounding, *operands, *extra)]
+        return as_written(step, operands)
+
+    avals = [jax.typeof(x) for x in args]
+    avals[:2] = [aval.update(dtype=rounding.half, weak_type=False) for aval in avals[:2]]
+    return evaluate(flatten(jax.make_jaxpr(rule)(*avals)), args, run)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("stock", "rounding"))
+def _eager(*operands: Any, stock: Stock, rounding: Rounding) -> jax.Array:
+    return _bind(stock, rounding, *operands)
+
+
+def _implementation(*operands: Any, **params: Any) -> jax.Array:
+    with jax.disable_jit(False):
+        return _eager(*operands, **params)
+
+
+def _twin(name: str) -> Primitive:
+    twin = Primitive(f"rounded_{name}")
+    twin.def_impl(_implementation)
+    twin.def_effectful_abstract_eval(_abstract)
+    ad.primitive_jvps[twin] = _jvp
+    ad.primitive_transposes[twin] = _transpose
+    internals.define_batching(twin, _batch)
+    for platform in (None, "cpu", "cuda"):
+        mlir.register_lowering(twin, functools.partial(lower_product, platform=platform), platform=platform)
+    return twin
+
+
+_TWINS = {name: _twin(name) for name in PRODUCTS}

@@ -1,0 +1,64 @@
+"""What a rounded product is: a stock product, and how it rounds."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+
+from mpjax._base.dtypes import short_name
+from mpjax._transform.ir.graph import Step
+
+
+def headroom(half: Any) -> float:
+    """How many times too small to compute a half result that stands in for a float32 one, for the sake of range."""
+    return 16.0 if half == jnp.float16 else 1.0
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rounding:
+    """How one product rounds.
+
+    Attributes:
+        half: The type of the operands.
+        result: The type in which the result leaves the kernel. Sums accumulate in float32 regardless.
+        half_gradients: For each operand, whether its gradient leaves the backward kernel in half.
+        fp8: The 8-bit types to which the operands are rounded further, if they are.
+        measured: For each 8-bit operand, whether its largest magnitude is the one passed after the operands. A
+            linear program cannot measure a tangent or cotangent, so the lowering does.
+        backward: Whether the product belongs to the backward pass.
+        accumulates: Whether the result is float32 only so that the kernel can add it to a residual stream.
+        of_kernel: Whether it gives the gradient of its forward product's second operand.
+    """
+
+    half: np.dtype
+    result: np.dtype
+    half_gradients: tuple[bool, bool] = (False, False)
+    fp8: tuple[Any, Any] | None = None
+    measured: tuple[bool, ...] = (True, True)
+    backward: bool = False
+    accumulates: bool = False
+    of_kernel: bool = False
+
+    def __repr__(self) -> str:
+        return f"{'fp8' if self.fp8 else short_name(self.half)}->{short_name(self.result)}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Stock:
+    """A stock product with its parameters."""
+
+    primitive: Primitive
+    params: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, eqn: Step) -> "Stock":
+        return cls(eqn.primitive, tuple((eqn.params | {"precision": None, "preferred_element_type": None}).items()))
+
+    def __call__(self, *operands: Any, **changes: Any) -> jax.Array:
+        return self.primitive.bind(*operands, **(dict(self.params) | changes))
+
+    def __repr__(self) -> str:
+        return str(dict(self.params).get("dimension_numbers", ""))

@@ -1,0 +1,1 @@
+"""The named rules that decide precision and rewrite a graph."""

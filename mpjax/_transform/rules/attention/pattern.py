@@ -1,0 +1,187 @@
+"""Recognises scaled dot-product attention by its data flow: a dot, scales and masks, a softmax, a dot."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mpjax._base.dtypes import F32
+from mpjax._transform.analysis.facts import Facts
+from mpjax._transform.ir import axes
+from mpjax._transform.ir.axes import Axis, Layout, Mismatch, View, extent, leaves
+from mpjax._transform.ir.formula import Builder, Formula
+from mpjax._transform.ir.graph import Graph, Rewrite, Step
+from mpjax._transform.ir.primitives import FUSIBLE, size
+from mpjax._transform.ops.attention import cudnn
+from mpjax._transform.rules.attention import blocked, fused, masks
+from mpjax._transform.rules.attention.chain import (
+    Operand,
+    after_softmax,
+    as_terms,
+    before_softmax,
+    beside,
+    exponential,
+    multiplied,
+    softmax_input,
+    view_of,
+    without_scale,
+)
+from mpjax._transform.rules.attention.masks import Term
+from mpjax._transform.rules.precision import Decision
+
+OVERLAPS = False
+
+
+def candidates(graph: Graph, decisions: dict[Step, Decision]) -> Iterator[tuple[Step, Sequence[Step]]]:
+    """The divisions that normalise exponentials between two dots, before the second dot or after it."""
+    for step in graph.steps:
+        if step.primitive.name == "div" and (exp := exponential(graph, step)):
+            first = _nearest_dot(exp, lambda s: [graph.producer(x) for x in s.invars if size(x) == size(s.outvars[0])])
+            second = _nearest_dot(exp, lambda s: graph.consumers(s.outvars[0]))
+            if first in decisions and second in decisions:
+                yield step, (first, second)
+
+
+def _nearest_dot(start: Step, neighbours: Any) -> Step | None:
+    steps = [start]
+    for step in steps:
+        if step.primitive.name == "dot_general":
+            return step
+        if step.primitive.name in FUSIBLE and len(steps) < 100:
+            steps.extend(s for s in neighbours(step) if s is not None and s.outvars and s not in steps)
+    return None
+
+
+def match(
+    graph: Graph, facts: Facts, decisions: dict[Step, Decision], division: Step
+) -> tuple[Rewrite, Sequence[Step], str]:
+    """The fused form of the attention around a softmax."""
+    exp = exponential(graph, division)
+    assert exp is not None
+    exponentials = Operand(exp.outvars[0], axes.fresh(exp.outvars[0].aval.shape))
+    numerator, total = division.invars
+    divides_late = numerator is not exponentials.atom
+    if numerator.aval.shape != division.outvars[0].aval.shape:
+        raise Mismatch("its weights are not a plain softmax")
+    if divides_late:
+        (weights, second), after = multiplied(graph, exponentials, numerator), list[Any]()
+    else:
+        weights, after = after_softmax(graph, Operand(division.outvars[0], exponentials.view))
+        (second,) = graph.consumers(weights.atom)
+    value, result_view, width, summed = _weighted_sum(second, weights)
+    if divides_late:
+        result_view = view_of(graph, numerator, Operand(second.outvars[0], result_view)) or ()
+    divided = result_view if divides_late else exponentials.view
+    scores, keys_axis = softmax_input(graph, facts, exponentials, beside(divided, total))
+    if set(leaves(summed)) != set(leaves(keys_axis)):
+        raise Mismatch("the softmax and the sum run over different axes")
+    first, scores_view, chain = before_softmax(graph, facts, scores)
+    query, key, shared, query_axes, depth = _dot_operands(first, scores_view, keys_axis)
+    if not shared and extent(depth) != extent(width):  # a gate between two weights, whose gradients stay float32
+        raise Mismatch("its keys and values differ in size, and it has neither heads nor a batch")
+    for dot in (first, second):
+        if decisions[dot].rounding is None:
+            raise Mismatch(f"one of its products stays as written: {decisions[dot].reason.value}")
+        if dot.outvars[0].aval.dtype != F32:
+            raise Mismatch("the program casts its results itself")
+
+    query, before = without_scale(graph, facts, query)
+    key, also_before = without_scale(graph, facts, Operand(*axes.source(graph, *key, broadcasts=True)))
+    value = Operand(*axes.source(graph, *value, broadcasts=True))
+    builder = Builder(graph)
+    on_scores = (Term("scale", number=before * also_before), *as_terms(graph, facts, builder, chain))
+    on_weights = tuple(as_terms(graph, facts, builder, after))
+    if any(term.kind in ("keep", "drop") and term.number for term in on_weights):
+        raise Mismatch("some of its weights are replaced by a constant")
+
+    batch, length, heads, group = _roles(shared, query_axes, query, {*leaves(*key.view, *value.view)}, keys_axis)
+    formula, extra = builder.finish((*batch, heads, group, length, keys_axis))
+    per_query, per_key = (*batch, length, heads, group), (*batch, keys_axis, heads)
+    layouts = (
+        Layout.between(query.view, (*per_query, depth), full=True),
+        Layout.between(key.view, (*per_key, depth), full=True),
+        Layout.between(value.view, (*per_key, width), full=True),
+        Layout.between((*per_query, width), result_view, full=True),
+    )
+    known = [facts.of(atom).constant for atom in extra]
+    sizes = extent(length), extent(keys_axis), max(extent(depth), extent(width))
+    kernel, spec, detail = _choose_kernel(formula, on_scores, on_weights, known, sizes)
+    apply = functools.partial(kernel, layouts, spec, decisions[first].rounding.half)  # type: ignore[union-attr]
+    rewrite = Rewrite.of(division if divides_late else second, apply, [query.atom, key.atom, value.atom, *extra])
+    return rewrite, (first, second), detail + (f", {extent(group)} queries a key" if extent(group) > 1 else "")
+
+
+def _choose_kernel(
+    formula: Formula,
+    on_scores: tuple[Term, ...],
+    on_weights: tuple[Term, ...],
+    known: Sequence[Any],
+    sizes: Sequence[int],
+) -> tuple[Any, Any, str]:
+    """cuDNN if it computes this function, else blocks if it is long enough; with the settings and a description."""
+    queries, keys, width = sizes
+    try:
+        if on_weights:
+            raise Mismatch("its weights are changed after the softmax, as by dropout")
+        if width > cudnn.MAX_HEAD_SIZE:
+            raise Mismatch(f"cuDNN takes head sizes up to {cudnn.MAX_HEAD_SIZE}, not {width}")
+        if min(queries, keys) == 1:
+            raise Mismatch("there is only one query or one key")
+        mask = masks.classify(formula, on_scores, known, (queries, keys))
+        return fused.attend, mask, str(mask)
+    except Mismatch as why:
+        if min(queries, keys) < blocked.MIN_LENGTH:
+            raise
+        blocks = blocked.choose_blocks(queries, keys, *masks.band(formula, on_scores, known, (queries, keys)))
+        return blocked.attend, blocked.Spec(formula, on_scores, on_weights, blocks), f"in XLA, as {why}"
+
+
+def _weighted_sum(step: Step, weights: Operand) -> tuple[Operand, View, Axis, Axis]:
+    """Of the second dot: its values, the view of its result, the axis of one head, and the axis that it sums."""
+    atom, view = weights
+    side = 0 if step.invars[0] is atom else 1
+    contracted, batch = step.params["dimension_numbers"]
+    value = step.invars[1 - side]
+    paired = dict(zip((*contracted[1 - side], *batch[1 - side]), (*contracted[side], *batch[side])))
+    value_view = tuple(view[paired[i]] if i in paired else axis for i, axis in enumerate(axes.fresh(value.aval.shape)))
+    if value is atom:
+        raise Mismatch("its weights are its values too")
+    free = [tuple(axis for i, axis in enumerate(view) if i not in paired.values())]
+    free.insert(1 - side, tuple(axis for i, axis in enumerate(value_view) if i not in paired))
+    result = (*(view[i] for i in batch[side]), *free[0], *free[1])
+    return Operand(value, value_view), result, leaves(*free[1 - side]), leaves(*(view[i] for i in contracted[side]))
+
+
+def _dot_operands(dot: Step, view: View, keys_axis: Axis) -> tuple[Operand, Operand, View, View, Axis]:
+    """The queries and keys of the first dot, their shared axes, the queries' own, and the summed one."""
+    contracted, batch = dot.params["dimension_numbers"]
+    shared, rest = view[: len(batch[0])], list(view[len(batch[0]) :])
+    if len(contracted[0]) != 1:
+        raise Mismatch("its scores are not summed over one axis")
+    (depth,) = axes.fresh([dot.invars[0].aval.shape[contracted[0][0]]])
+    operands, free = [], []
+    for side, atom in enumerate(dot.invars):
+        known = {contracted[side][0]: depth, **dict(zip(batch[side], shared))}
+        free.append(tuple(rest.pop(0) for i in range(atom.aval.ndim) if i not in known))
+        own = iter(free[side])
+        operands.append(Operand(atom, tuple(known[i] if i in known else next(own) for i in range(atom.aval.ndim))))
+    for side in (1, 0):
+        if set(leaves(*free[side])) == set(leaves(keys_axis)):
+            return operands[1 - side], operands[side], shared, free[1 - side], depth
+    raise Mismatch("the softmax does not run over all the axes that only the keys have")
+
+
+def _roles(
+    shared: View, own: View, query: Operand, in_keys: set[Any], keys_axis: Axis
+) -> tuple[View, Axis, Axis, Axis]:
+    """Sorts the axes into batch, query position, key head, and queries that share a key head."""
+    lengths = [axis for axis in own if in_keys.isdisjoint(leaves(axis))]
+    length = max(lengths, key=lambda axis: (extent(axis) == extent(keys_axis), extent(axis)), default=())
+    order = leaves(*query.view)
+    batch = sorted(filter(None, shared), key=lambda axis: order.index(leaves(axis)[0]))
+    # Which is which changes only the transposes around the kernel.
+    has_heads = len(shared) > 1 or (
+        batch and length and order.index(leaves(length)[0]) < order.index(leaves(batch[0])[0])
+    )
+    others = leaves(batch.pop() if batch and has_heads else (), *(axis for axis in own if axis is not length))
+    heads, group = (tuple(f for f in others if (f in in_keys) == wanted) for wanted in (True, False))
+    return tuple(batch), length, heads, group

@@ -1,0 +1,233 @@
+"""Lifts all the row-wise work downstream of some logits into a formula."""
+
+import heapq
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Var
+
+from mpjax._base.dtypes import F32
+from mpjax._transform.analysis.constants import value_of
+from mpjax._transform.analysis.facts import Facts
+from mpjax._transform.ir import axes
+from mpjax._transform.ir.axes import Mismatch, View, extent, leaves
+from mpjax._transform.ir.formula import Builder, Op, portable
+from mpjax._transform.ir.graph import Atom, Graph, Step, variables
+from mpjax._transform.ir.primitives import ELEMENTWISE, size
+from mpjax._transform.ops import rows
+from mpjax._transform.rules.loss.weighted_sum import downstream
+
+_REDUCTIONS = ("argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum")
+
+
+class Region:
+    """All the row-wise work downstream of the logits.
+
+    Attributes:
+        results: For each value that is used outside: its op, its view, and the axes that are then summed.
+        tainted: The values that depend on the logits.
+        smooth: The values that have a derivative with respect to the logits.
+        slices: The slices of the logits' rows, which are taken of the hidden states instead.
+    """
+
+    def __init__(self, graph: Graph, facts: Facts, dot: Step, side: int, half: Any) -> None:
+        self._half = half
+        self.graph, self.facts, self.builder, self._side = graph, facts, Builder(graph), side
+        logits = dot.outvars[0]
+        self.tainted = downstream(graph, [logits])
+        self._start(axes.fresh(logits.aval.shape))
+        self._values: dict[Var, tuple[int, View]] = {logits: (self.builder.add(Op()), self._whole)}
+        self.results: dict[Var, tuple[int, View, tuple[int, ...]]] = {}
+        self.smooth, self.slices = {logits}, list[Any]()
+
+        position = {step: i for i, step in enumerate(graph.steps)}
+        pending, seen = sorted(position[step] for step in graph.consumers(logits)), set()
+        self._unbranched = len(pending) == 1
+        while pending:
+            if (step := graph.steps[heapq.heappop(pending)]) in seen:
+                continue
+            seen.add(step)
+            inside = [var for var in variables(step.invars) if var in self._values]
+            mixes_rows = sum(var in self.tainted for var in variables(step.invars)) > len(inside)
+            if mixes_rows or not self._absorb(step, inside):
+                for var in inside:
+                    self._expose(var, f"its logits are also used by {step.primitive.name}")
+                continue
+            result = step.outvars[0]
+            if (
+                step.primitive.name != "stop_gradient"
+                and result.aval.dtype == F32
+                and not self.smooth.isdisjoint(inside)
+            ):
+                self.smooth.add(result)
+            self._unbranched &= graph.only_consumer(result) is not None
+            for consumer in graph.consumers(result) if result in self._values else ():
+                heapq.heappush(pending, position[consumer])
+        for var in self._values:
+            if var in graph.returned:
+                self._expose(var, "its logits are returned")
+
+    def _start(self, view: View) -> None:
+        self._whole = view
+        self.rows, self.classes = (view[:-1], view[-1]) if self._side else (view[1:], view[0])
+
+    def _expose(self, var: Var, why: str) -> None:
+        op, view = self._values[var]
+        if self._class_axes(view):
+            raise Mismatch(why)
+        self.results[var] = op, view, ()
+
+    def _class_axes(self, view: View) -> list[int]:
+        return [i for i, axis in enumerate(view) if set(leaves(axis)) & set(leaves(self.classes))]
+
+    def _absorb(self, step: Step, inside: Sequence[Var]) -> bool:
+        """Adds `step` to the formula, if it treats each row by itself."""
+        name, (op, view) = step.primitive.name, self._values[inside[0]]
+        found: tuple[int, View | None] = op, None
+        if axes.only_moves_axes(step) or self._takes_everything(step):
+            found = op, axes.after(step, view)
+        elif name == "broadcast_in_dim":
+            placed = dict(zip(step.params["broadcast_dimensions"], view))
+            found = op, self._widened([tuple(placed.get(i, ()) for i in range(step.outvars[0].aval.ndim))], step)
+        elif name in ELEMENTWISE:
+            if wide := self._widened([self._values[var][1] for var in inside], step):
+                operands = [self._operand(atom, wide) for atom in step.invars]
+                is_bias = (
+                    name == "add"
+                    and operands[0] == 0
+                    and step.invars[1] is not inside[-1]
+                    and self.builder.varies_along(self.classes, operands[1])
+                )
+                bias = Op(rows.add_bias, (self._half,), tuple(operands))
+                found = self.builder.add(bias) if is_bias else self.builder.elementwise(step, operands), wide
+        elif name in _REDUCTIONS:
+            return self._reduce(step, op, view)
+        elif name == "gather" and inside == [step.invars[0]]:
+            found = self._pick(step, op, view)
+        elif name == "slice" and self._unbranched and axes.same(view, self._whole):
+            found = op, self._slice(step)
+        if found[1] is not None:
+            self._values[step.outvars[0]] = found[0], found[1]
+        return found[1] is not None
+
+    def _takes_everything(self, step: Step) -> bool:
+        """Whether `step` indexes away an axis of size 1, as `take(0, axis=-1)` does."""
+        if step.primitive.name != "gather" or tuple(step.params["slice_sizes"]) != step.invars[0].aval.shape:
+            return False
+        start = (
+            value_of(self.facts.of(step.invars[1]).constant) if size(step.outvars[0]) == size(step.invars[0]) else None
+        )
+        return start is not None and not start.any()
+
+    def _operand(self, atom: Atom, view: View) -> int:
+        if isinstance(atom, Var) and atom in self._values:
+            return self._values[atom][0]
+        return self.builder.pull(atom, axes.of_operand(view, atom))
+
+    def _widened(self, views: Sequence[View], step: Step) -> View | None:
+        """The view of an elementwise result. The only axis that it may gain is that of the classes."""
+        wide = []
+        for dim, options in zip(step.outvars[0].aval.shape, zip(*views)):
+            distinct = {leaves(axis) for axis in options if axis} or {() if dim == 1 else leaves(self.classes)}
+            wide.append(distinct.pop())
+            if distinct or extent(wide[-1]) != dim:
+                return None
+        return tuple(wide) if len(set(leaves(*wide))) == len(leaves(*wide)) else None
+
+    def _reduce(self, step: Step, op: int, view: View) -> bool:
+        class_axes, reduced = self._class_axes(view), step.params["axes"]
+        if len(class_axes) != 1 or leaves(view[class_axes[0]]) != leaves(self.classes) or class_axes[0] not in reduced:
+            return False
+        if len(reduced) > 1 and step.primitive.name != "reduce_sum":
+            return False
+        plain = Op(rows.reduce, (step.primitive, portable(step.params), extent(self.classes)), (op,))
+        op = self.builder.add(self._softmax_denominator(step) or self._one_hot_sum(step, op) or plain)
+        if len(reduced) > 1:
+            self.results[step.outvars[0]] = op, tuple(() if i in class_axes else a for i, a in enumerate(view)), reduced
+        else:
+            self._values[step.outvars[0]] = op, tuple(axis for i, axis in enumerate(view) if i not in reduced)
+        return True
+
+    def _softmax_denominator(self, step: Step) -> Op | None:
+        exponential = step.primitive.name == "reduce_sum" and self.graph.producer(step.invars[0], "exp")
+        shifted = exponential and self.graph.producer(exponential.invars[0], "sub")
+        if (
+            not shifted
+            or step.invars[0].aval.dtype != F32
+            or not all(x in self._values for x in variables(shifted.invars))
+        ):
+            return None
+        operands = [self._values[x] for x in variables(shifted.invars)]
+        if [bool(self._class_axes(view)) for _, view in operands] != [True, False]:
+            return None
+        return Op(rows.sum_of_exponentials, (extent(self.classes),), tuple(op for op, _ in operands))
+
+    def _one_hot_sum(self, step: Step, op: int) -> Op | None:
+        """`(one_hot(label) * x).sum(-1)`, which need not read all of `x`."""
+        operands_of = self.builder.operands_of
+        factors = operands_of(op, "mul") if step.primitive.name == "reduce_sum" else ()
+        for hot, x in zip(factors, factors[::-1]):
+            compared = [
+                i for converted in operands_of(hot, "convert_element_type") for i in operands_of(converted, "eq")
+            ]
+            for counter, label in zip(compared, compared[::-1]):
+                per_row = not self.builder.varies_along(self.classes, label) and not self.builder.depends_on(label, 0)
+                if self.builder.counts(counter, self.classes) and per_row:
+                    return Op(rows.pick, (extent(self.classes), 0.0), (x, label))
+        return None
+
+    def _pick(self, step: Step, op: int, view: View) -> tuple[int, View | None]:
+        """A gather of one class from each row."""
+        numbers, indices = step.params["dimension_numbers"], step.invars[1]
+        joined = self.graph.producer(indices, "concatenate")
+        parts = joined.invars if joined and joined.params["dimension"] == indices.aval.ndim - 1 else [indices]
+        if set(step.params["slice_sizes"]) != {1} or len(parts) != len(numbers.start_index_map):
+            return op, None
+        index_of = dict(zip(numbers.start_index_map, parts))
+        along = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims))
+        column = None
+        for i, part in index_of.items():
+            if leaves(view[i]) == leaves(self.classes):
+                column = part
+            elif (counted := self._counted_axis(part, extent(view[i]))) is not None:  # as in logits[arange(n), labels]
+                along[i] = counted
+            else:
+                return op, None
+        placed = {j: view[i] for i, j in along.items() if view[i]}
+        index_view = tuple(placed.get(j, ()) for j in range(indices.aval.ndim))
+        covered = set(leaves(*index_view)) == set(leaves(*self.rows))
+        if column is None or not covered or tuple(map(extent, index_view)) != column.aval.shape:
+            return op, None
+        fills = step.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
+        params = extent(self.classes), step.params["fill_value"] if fills else None
+        picked = self.builder.add(Op(rows.pick, params, (op, self.builder.pull(column, index_view))))
+        rest = iter(index_view)
+        return picked, tuple(() if i in numbers.offset_dims else next(rest) for i in range(step.outvars[0].aval.ndim))
+
+    def _counted_axis(self, atom: Atom, length: int) -> int | None:
+        """The axis along which a constant counts from 0 to `length`."""
+        value = value_of(self.facts.of(atom).constant)
+        if value is None:
+            return None
+        counts: Any = np.indices(value.shape, sparse=True)
+        return next((i for i, count in enumerate(counts) if count.size == length and (value == count).all()), None)
+
+    def _slice(self, step: Step) -> View | None:
+        """A slice of the rows, as in `logits[:, :-1]`, or of the first classes, before anything varies along them."""
+        at, shape = -1 if self._side else 0, step.outvars[0].aval.shape
+        bounds = list(
+            zip(step.params["start_indices"], step.params["limit_indices"], step.params["strides"] or [1] * len(shape))
+        )
+        view = list(axes.fresh(shape))
+        if self.builder.varies_along(leaves(*self.rows)):
+            return None
+        if shape[at] == extent(self.classes):
+            view[at] = self.classes
+        elif bounds[at] != (0, shape[at], 1) or self.builder.varies_along(self.classes):
+            return None
+        del bounds[at]
+        self.slices.append(tuple(bounds))
+        self._start(tuple(view))
+        return self._whole
