@@ -1,8 +1,10 @@
 """A roofline model of the kernels in a program that XLA compiled for an H100. It is not a timing.
 
 Each kernel is charged max(flops / rate, bytes / bandwidth) plus a launch. The bf16 rate and the bandwidth were measured
-on an H100 80GB HBM3; the other rates follow the datasheet; the efficiencies and the launch cost are assumptions.
-Caches, collectives and overlap are not modelled, a sort is charged as one pass, and arithmetic outside dots is free.
+on an H100 80GB HBM3. The FP8 rate (stas00/ml-engineering) and the attention rates (the H100 timings that tokamax 0.0.18
+ships) are published measurements. The matmul and convolution efficiencies and the launch cost are assumptions. Triton's
+and cuBLASLt's matmuls are charged alike. Caches, collectives and overlap are not modelled, a sort is charged as one
+pass, and arithmetic outside dots is free.
 """
 
 import math
@@ -10,9 +12,24 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 BYTES_PER_S = 3.0e12
-FLOPS_PER_S = {"f8": 1596e12, "s8": 1596e12, "bf16": 798e12, "f16": 798e12, "f32": 399e12, "f32 highest": 67e12}
-EFFICIENCY = {"matmul": 0.85, "conv": 0.6, "attention": 0.55}
+FLOPS_PER_S = {"f8": 1412e12, "s8": 1596e12, "bf16": 798e12, "f16": 798e12, "f32": 399e12, "f32 highest": 67e12}
+EFFICIENCY = {"matmul": 0.85, "conv": 0.6}
+# TFLOP/s at 512, 1k, 2k, 4k and 8k keys, by (heads wider than 64, causal, backward). Causal FLOPs count as half.
+# Forward is cuDNN's. Backward is 1.15 times a Mosaic kernel's, which is how cuDNN compares on an H200.
+ATTENTION_TFLOPS = {
+    (False, True, False): (224, 311, 402, 468, 514),
+    (False, False, False): (398, 463, 505, 536, 560),
+    (True, True, False): (343, 448, 532, 595, 629),
+    (True, False, False): (527, 600, 654, 679, 692),
+    (False, True, True): (175, 240, 292, 329, 353),
+    (False, False, True): (291, 347, 389, 405, 413),
+    (True, True, True): (236, 331, 415, 469, 504),
+    (True, False, True): (380, 463, 522, 555, 561),
+}
+BIAS_SLOWDOWN = 1.7  # of a cuDNN call that reads a bias or a mask; from one published forward timing
 LAUNCH_S = 2e-6
 
 
@@ -26,6 +43,14 @@ class Kernel(NamedTuple):
     flops: float
     times: int
     op: "Op"
+    workspace: float  # bytes that cuDNN asks for on a card, which a program compiled without one leaves out
+
+
+class _Work(NamedTuple):
+    kind: str = "memory"
+    flops: float = 0.0
+    seconds: float = 0.0  # of the arithmetic alone
+    workspace: float = 0.0
 
 
 def kernels(hlo: str) -> list[Kernel]:
@@ -105,24 +130,26 @@ def _kernels(module: dict[str, _Computation], name: str, times: int) -> Iterator
             yield from _kernels(module, body[0], times)
         elif op.opcode in ("fusion", "fusion-start"):
             fused = module[body[0]]
+            if calls := [inner for inner in fused.values() if inner.opcode == "custom-call"]:  # a sliced library call
+                yield from (_charge(*_library(call, fused), call, times) for call in calls)
+                continue
             shown = op if op.opcode == "fusion" else next(reversed(fused.values()))
-            yield _charge(*_dots(list(fused.values()), fused), _fused_bytes(fused), shown, times)
+            yield _charge(_dots(list(fused.values()), fused), _fused_bytes(fused), shown, times)
         elif op.opcode.startswith(_COLLECTIVES):
             sent = sum(_size(ops[operand].shapes) for operand in op.operands)
-            yield _charge("collective", 0.0, sent, op, times)._replace(seconds=0.0)
+            yield _charge(_Work("collective"), sent, op, times)._replace(seconds=0.0)
         elif op.opcode == "custom-call":
             yield _charge(*_library(op, ops), op, times)
         else:
-            yield _charge(*_dots([op], ops), _bytes(op, ops), op, times)
+            yield _charge(_dots([op], ops), _bytes(op, ops), op, times)
 
 
-def _charge(kind: str, compute_s: float, moved: float, op: Op, times: int) -> Kernel:
+def _charge(work: _Work, moved: float, op: Op, times: int) -> Kernel:
     origin = re.search(r'op_name="([^"]*)"', op.attributes)
     shapes = " ".join(f"{t}{list(d)}" for t, d in op.shapes[:3] if t not in ("s8", "u8"))
     label = f"{shapes} {op.opcode} {origin[1].rsplit('/', 1)[-1] if origin else ''}"
-    seconds = max(compute_s, moved / BYTES_PER_S) + LAUNCH_S
-    flops = compute_s and compute_s * _rate(*kind.split(" ", 1))
-    return Kernel(kind, times * seconds, times * moved, label, times * flops, times, op)
+    seconds = max(work.seconds, moved / BYTES_PER_S) + LAUNCH_S
+    return Kernel(work.kind, times * seconds, times * moved, label, times * work.flops, times, op, work.workspace)
 
 
 def _bytes(op: Op, ops: _Computation) -> float:
@@ -161,33 +188,29 @@ def _fused_bytes(ops: _Computation) -> float:
     return moved
 
 
-def _dots(kernel: list[Op], ops: _Computation) -> tuple[str, float]:
-    """Kind and compute seconds of a kernel that XLA emits itself, which may hold a dot."""
-    kind, seconds = "memory", 0.0
+def _dots(kernel: list[Op], ops: _Computation) -> _Work:
+    """The arithmetic of a kernel that XLA emits itself, which may hold a dot."""
+    total = _Work()
     for op in kernel:
         if op.opcode == "dot":
             dtype, dims = ops[op.operands[0]].shapes[0]
             axes = re.search(r"lhs_contracting_dims=\{([^}]*)\}", op.attributes)[1]
             depth = math.prod(dims[int(a)] for a in re.findall(r"\d+", axes))
-            kind, cost = _compute("matmul", dtype, 2.0 * math.prod(op.shapes[0][1]) * depth, op)
-            seconds += cost
-    return kind, seconds
+            work = _compute("matmul", dtype, 2.0 * math.prod(op.shapes[0][1]) * depth, op)
+            total = _Work(work.kind, total.flops + work.flops, total.seconds + work.seconds)
+    return total
 
 
-def _compute(kind: str, dtype: str, flops: float, op: Op) -> tuple[str, float]:
+def _compute(kind: str, dtype: str, flops: float, op: Op) -> _Work:
     if dtype.startswith("f8"):
         dtype = "f8"
     elif dtype == "f32" and re.search(r'"HIGHEST"|[{,]highest[,}]|ALG_DOT_F32_F32_F32', op.attributes):
         dtype = "f32 highest"  # no tensor cores
-    return f"{kind} {dtype}", flops / _rate(kind, dtype)
+    return _Work(f"{kind} {dtype}", flops, flops / (FLOPS_PER_S.get(dtype, 33e12) * EFFICIENCY[kind]))
 
 
-def _rate(kind: str, dtype: str) -> float:
-    return FLOPS_PER_S.get(dtype, 33e12) * EFFICIENCY[kind]
-
-
-def _library(op: Op, ops: _Computation) -> tuple[str, float, float]:
-    """Kind, compute seconds and bytes of a cuBLASLt or cuDNN call."""
+def _library(op: Op, ops: _Computation) -> tuple[_Work, float]:
+    """The arithmetic and the bytes of a cuBLASLt or cuDNN call."""
     target = re.search(r'custom_call_target="([^"]+)"', op.attributes)[1]
     inputs = [shape for name in op.operands for shape in ops[name].shapes]
     outputs = [shape for shape in op.shapes if shape[0] not in ("s8", "u8")]  # not the workspace
@@ -199,18 +222,38 @@ def _library(op: Op, ops: _Computation) -> tuple[str, float, float]:
     elif "cudnn$conv" in target:
         kind, flops = "conv", _conv_flops(target, op, inputs, outputs)
     elif "fmha" in target:
-        scores = re.search(r'"intermediate_tensor_shape":.*?"dimensions": ?\[([^\]]*)\]', op.attributes)[1]
-        dims = [int(d) for d in re.findall(r"\d+", scores)]
-        flops = 4.0 * math.prod(dims) * inputs[0][1][-1]
-        flops *= 2.5 if "Backward" in target else 1.0
-        if re.search(r'"mask_type": ?"\w*CAUSAL"', op.attributes):
-            window = re.search(r'"sliding_window_length": ?([1-9]\d*)', op.attributes)
-            share = min(int(window[1]) / dims[-1], 1.0) if window else 1.0
-            flops *= share - share**2 / 2
-        kind = "attention"
+        return _attention(target, op, inputs, outputs), moved
     else:
-        return "other call", 0.0, moved
-    return *_compute(kind, inputs[0][0], flops, op), moved
+        return _Work("other call"), moved
+    return _compute(kind, inputs[0][0], flops, op), moved
+
+
+def _attention(target: str, op: Op, inputs: list[Any], outputs: list[Any]) -> _Work:
+    """Keys that only lengths or offsets hide are charged in full: their number is not known when compiling."""
+    scores = re.search(r'"intermediate_tensor_shape":.*?"dimensions": ?\[([^\]]*)\]', op.attributes)[1]
+    dims, head = [int(d) for d in re.findall(r"\d+", scores)], inputs[0][1][-1]
+    backward, causal = "Backward" in target, bool(re.search(r'"mask_type": ?"\w*CAUSAL"', op.attributes))
+    flops = 4.0 * math.prod(dims) * head * (2.5 if backward else 1.0)
+    if causal:
+        window = re.search(r'"sliding_window_length": ?([1-9]\d*)', op.attributes)
+        share = min(int(window[1]) / dims[-1], 1.0) if window else 1.0
+        flops *= share - share**2 / 2
+    rate = 1e12 * float(np.interp(math.log2(dims[-1]), range(9, 14), ATTENTION_TFLOPS[head > 64, causal, backward]))
+    seconds = flops / rate * (BIAS_SLOWDOWN if "Bias" in target else 1.0)
+    return _Work(f"attention {inputs[0][0]}", flops, seconds, _workspace(dims, head, outputs) if backward else 0.0)
+
+
+def _workspace(scores: list[int], head: int, gradients: list[Any]) -> float:
+    """The scratch bytes of cuDNN's backward attention, by the sizes in cudnn-frontend's `CompositeSDPABackwardNode`.
+
+    It holds a float32 sum for each query, and either a float32 dQ or, for a bias's gradient, all the scores' gradients
+    in half, padded to whole tiles. Keys and values that are shared among heads get a gradient for each head first.
+    """
+    batch, heads, queries, keys = scores
+    tiles = math.ceil(queries / 64) * 64 * math.ceil(keys / 128) * 128
+    is_grouped = math.prod(gradients[1][1]) < batch * heads * keys * head
+    per_head = 4 * queries + (2 * tiles if len(gradients) > 3 else 4 * queries * head) + is_grouped * 4 * keys * head
+    return batch * heads * per_head
 
 
 def _conv_flops(target: str, op: Op, inputs: list[Any], outputs: list[Any]) -> float:

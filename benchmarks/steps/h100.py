@@ -1,61 +1,57 @@
 """Compiles a JAX function for an H100 on a machine with no GPU, and reads the result.
 
-It needs the CUDA plugin, `jax[cuda13]==0.11.2`. Memory is XLA's own buffer assignment for that card, and time is the
-model in `cost`. Matmuls go to cuBLASLt, since choosing between it and Triton takes a real card. Host callbacks, such as
-`jax.debug.print`, do not compile.
+It needs the CUDA plugin, `jax[cuda13]==0.11.2`. Memory is XLA's own buffer assignment for that card plus cuDNN's
+workspace, and time is the model in `cost`. Host callbacks, such as `jax.debug.print`, do not compile.
+
+`flags="default"` is the compiler that users get. It takes nearly every matmul into a Triton fusion before cuBLASLt's
+rewrites can see it. `flags="tuned"` turns that off, as large training runs often do. Under the defaults, a fusion that
+Triton cannot tile fails with "No supported config found", since only a card can fall back to cuBLASLt.
 """
 
 import collections
 import dataclasses
-import functools
 import importlib.util
 import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.experimental import topologies
 
-from benchmarks.steps import cost
+from benchmarks.steps import cards, cost
 
-CARD_GIB = 84942979072 / 2**30
-TARGET = """
-gpu_device_info {
-  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
-  shared_memory_per_block: 49152 shared_memory_per_core: 233472
-  shared_memory_per_block_optin: 232448 core_count: 132 fpus_per_core: 128
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
-  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
-  device_memory_size: 84942979072 registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-  driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
-  dnn_version: "9.13.0" cub_version: "3.1.2"
-}
-platform_name: "CUDA"
-dnn_version_info { major: 9 minor: 13 }
-runtime_version { major: 13 minor: 0 patch: 0 }
-device_description_str: "NVIDIA H100 80GB HBM3"
-"""
-OPTIONS = {
-    "xla_gpu_enable_triton_gemm": False,
+CARD_GIB = cards.CARDS["h100"].memory_gib
+_NO_CARD = {
     "xla_gpu_autotune_level": 0,
-    # Left on, this pass runs a scanned cuBLASLt matmul twice when its result is also saved.
-    "xla_gpu_enable_dynamic_slice_fusion": False,
     # Left on, this one slows a program that nears the card's memory, and so flatters its rivals.
     "xla_disable_hlo_passes": "rematerialization",
     # Left on, a large sort or top_k asks a real card for its scratch size and fails to compile.
     "xla_gpu_enable_cub_radix_sort": False,
 }
+# These act after XLA has chosen kernels and buffers, so they change no figure but the time to compile.
+QUICK = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
+FLAGS = {
+    "default": {},
+    # With Triton off, dynamic-slice fusion runs a scanned cuBLASLt matmul twice when its result is also saved.
+    "tuned": {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_dynamic_slice_fusion": False},
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    peak_gib: float
-    temp_gib: float
+    held_gib: float  # arguments and results
+    temp_gib: float  # XLA's own temporaries
     kernels: list[cost.Kernel]
     hlo: str
     compile_s: float  # processor time to trace and compile, which a busy machine disturbs less than wall time
+
+    @property
+    def working_gib(self) -> float:
+        """Temporaries, and the largest workspace of a cuDNN call. A card may find room for that among them."""
+        return self.temp_gib + max((k.workspace for k in self.kernels), default=0) / 2**30
+
+    @property
+    def peak_gib(self) -> float:
+        return self.held_gib + self.working_gib
 
     @property
     def ms(self) -> float:
@@ -86,18 +82,19 @@ def is_available() -> bool:
     return importlib.util.find_spec("jax_cuda13_plugin") is not None and jax.__version_info__ < (0, 12)
 
 
-@functools.cache
 def devices(hosts: int = 1, per_host: int = 1) -> list[Any]:
     """Compile-only H100s, for a Mesh or a SingleDeviceSharding."""
-    shape = f"1x{hosts}x{per_host}"
-    return topologies.get_topology_desc(platform="cuda", target_config=TARGET, topology=shape).devices
+    return cards.devices("h100", hosts, per_host)
 
 
-def plan(fun: Callable[..., Any], *args: Any, **jit_options: Any) -> Plan:
-    """Compiles `fun` for one H100. Of arrays in `args`, only the shapes and dtypes are used."""
-    card = jax.sharding.SingleDeviceSharding(devices()[0])
-    jit_options.setdefault("out_shardings", card)  # or a function of no arrays compiles for the CPU
-    return plan_placed(fun, *place(args, lambda _: card), **jit_options)
+def plan(fun: Callable[..., Any], *args: Any, card: str = "h100", **options: Any) -> Plan:
+    """Compiles `fun` for one card. Of arrays in `args`, only the shapes and dtypes are used.
+
+    Times are an H100's on any card. See `plan_placed` for the options.
+    """
+    sharding = jax.sharding.make_single_device_sharding(cards.devices(card)[0])
+    options.setdefault("out_shardings", sharding)  # or a function of no arrays compiles for the CPU
+    return plan_placed(fun, *place(args, lambda _: sharding), **options)
 
 
 def place(tree: Any, sharding_of: Callable[[Any], Any]) -> Any:
@@ -112,13 +109,23 @@ def place(tree: Any, sharding_of: Callable[[Any], Any]) -> Any:
     return jax.tree.map(placed, tree)
 
 
-def plan_placed(fun: Callable[..., Any], *args: Any, **jit_options: Any) -> Plan:
-    """Compiles `fun` for arguments that are already placed on `devices(...)`. The figures are for one card."""
+def plan_placed(
+    fun: Callable[..., Any], *args: Any, flags: str = "default", quick: bool = True, **jit_options: Any
+) -> Plan:
+    """Compiles `fun` for arguments that are already placed on `devices(...)`. The figures are for one card.
+
+    `flags` is a key of `FLAGS`. Turn `quick` off when the time to compile matters.
+    """
     start = time.process_time()
     # Under explicit mesh axes JAX would look for a running "gpu" backend, unless it is told the platform.
-    compiled = jax.jit(fun, **jit_options).trace(*args).lower(lowering_platforms=("cuda",)).compile(OPTIONS)
+    lowered = jax.jit(fun, **jit_options).trace(*args).lower(lowering_platforms=("cuda",))
+    compiled = compile_lowered(lowered, flags, quick)
     compile_s = time.process_time() - start
     memory, hlo = compiled.memory_analysis(), compiled.as_text()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    temp = memory.temp_size_in_bytes
-    return Plan((held + temp) / 2**30, temp / 2**30, cost.kernels(hlo), hlo, compile_s)
+    return Plan(held / 2**30, memory.temp_size_in_bytes / 2**30, cost.kernels(hlo), hlo, compile_s)
+
+
+def compile_lowered(lowered: Any, flags: str = "default", quick: bool = True) -> Any:
+    """Compiles a program that was lowered for compile-only cards."""
+    return lowered.compile(_NO_CARD | FLAGS[flags] | (QUICK if quick else {}))

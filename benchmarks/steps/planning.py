@@ -14,12 +14,12 @@ from benchmarks.steps.variants import program
 SHARDED = "llama-8b"
 
 
-def plan(name: str, variant: str, form: Form) -> h100.Plan:
-    """The plan of one step of `SHARDED` or of an entry of `WORKLOADS`."""
+def plan(name: str, variant: str, form: Form, **options) -> h100.Plan:
+    """The plan of one step of `SHARDED` or of an entry of `WORKLOADS`. `options` are those of `h100.plan`."""
     if name == SHARDED:
-        return _sharded_plan(variant, form)
+        return _sharded_plan(variant, form, **options)
     built = program(WORKLOADS[name], variant, form)
-    return h100.plan(built.step, *built.shapes(), donate_argnums=0)
+    return h100.plan(built.step, *built.shapes(), donate_argnums=0, **options)
 
 
 def llama_8b(form, mesh):
@@ -29,7 +29,7 @@ def llama_8b(form, mesh):
     return language_model(Llama(*shape, form, tied=False, constrain=constrain), mesh.size, length)
 
 
-def _sharded_plan(variant, form):
+def _sharded_plan(variant, form, **options):
     mesh = jax.sharding.Mesh(np.array(h100.devices(2, 8)), ("data",))
 
     def by_longest_axis(x):
@@ -44,4 +44,4 @@ def _sharded_plan(variant, form):
         h100.place(batch, lambda _: jax.NamedSharding(mesh, jax.P("data"))),
     )
     shardings = jax.tree.map(lambda x: x.sharding, state)
-    return h100.plan_placed(built.step, state, batch, donate_argnums=0, out_shardings=(shardings, None))
+    return h100.plan_placed(built.step, state, batch, donate_argnums=0, out_shardings=(shardings, None), **options)

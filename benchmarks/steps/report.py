@@ -3,7 +3,7 @@
 import jax
 
 from benchmarks.steps import planning, timing
-from benchmarks.steps.models import Form
+from benchmarks.steps.models import WORKLOADS, Form
 
 # A figure's heading and format, and the variant that it is compared with.
 COLUMNS = {
@@ -19,32 +19,32 @@ COLUMNS = {
 }
 
 
-def planned(name: str, variant: str, form: Form, slowest: int) -> dict:
+def planned(name: str, variant: str, form: Form, flags: str, slowest: int) -> dict:
     """The figures of the H100 plan, and the time to make it from empty caches."""
     jax.clear_caches()
-    plan = planning.plan(name, variant, form)
+    plan = planning.plan(name, variant, form, flags=flags, quick=False)
     row = {
         "compile_s": plan.compile_s,
         "modelled_ms": plan.ms,
-        "planned_working_gib": plan.temp_gib,
+        "planned_working_gib": plan.working_gib,
         "planned_peak_gib": plan.peak_gib,
     }
     return row | ({"note": f"{plan.by_kind}\n{plan.slowest(slowest)}"} if slowest else {})
 
 
-def measured(name: str, variant: str, form: Form, steps: int) -> dict:
+def measured(name: str, variant: str, form: Form, flags: str, steps: int) -> dict:
     """The figures of real steps. A rival that does not fit on the card is a result, not a failure."""
     try:
-        return timing.in_fresh_process(_measure, name, variant, form, steps)._asdict()
+        return timing.in_fresh_process(_measure, name, variant, form, flags, steps)._asdict()
     except RuntimeError as error:
         if "out of memory" not in str(error).lower():
             raise
         return {"note": "out of memory"}
 
 
-def _measure(name, variant, form, steps):
+def _measure(name, variant, form, flags, steps):
     if variant != "torch":
-        return timing.measure(name, variant, form, steps)
+        return timing.measure(WORKLOADS[name], variant, form, flags, steps)
     from benchmarks.steps import torch_gpt2  # torch is optional
 
     return torch_gpt2.measure(form, steps)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from benchmarks.steps.models import WORKLOADS, Form
+from benchmarks.steps import h100
+from benchmarks.steps.models import Form, Workload
 from benchmarks.steps.variants import program
 
 WARM_UP = 3
@@ -39,12 +40,12 @@ def clock(launch: Callable[[], Any], wait: Callable[[Any], Any], peak_bytes: Cal
     return Timing(median, high - low, float(np.median(host)), laps[0][0], peak and peak / 2**30)
 
 
-def measure(name: str, variant: str, form: Form, steps: int) -> Timing:
+def measure(workload: Callable[[Form], Workload], variant: str, form: Form, flags: str, steps: int) -> Timing:
     """Times a workload on the default device. A CPU has no cuDNN, so there the expert's attention is XLA's."""
     device = jax.devices()[0]
-    built = program(WORKLOADS[name], variant, form, "cudnn" if device.platform == "gpu" else "xla")
+    built = program(workload, variant, form, "cudnn" if device.platform == "gpu" else "xla")
     state, batch = jax.jit(built.state)(jax.random.key(0)), jax.jit(built.batch)(jax.random.key(1))
-    step = jax.jit(built.step, donate_argnums=0)
+    step = jax.jit(built.step, donate_argnums=0, compiler_options=h100.FLAGS[flags])
 
     def launch():
         nonlocal state

@@ -12,7 +12,7 @@ from flax.training.train_state import TrainState
 import mpjax
 from benchmarks.steps.models import Form, Workload
 
-RIVALS = ("f32", "jmp", "hand", "expert")
+RIVALS = ("f32", "jmp", "hand", "expert", "specialist")
 POLICIES = {
     "bf16": mpjax.Policy("bf16"),
     "f16": mpjax.Policy("f16"),
@@ -33,8 +33,9 @@ class Program(NamedTuple):
 
 def rival(workload: Callable[[Form], Workload], variant: str, form: Form, kernel: str = "cudnn"):
     """The workload's function as one of `RIVALS` writes it."""
-    if variant in ("hand", "expert"):
-        return workload(form._replace(dtype=jnp.bfloat16, kernel=kernel if variant == "expert" else None)).fun
+    edits = {"hand": {}, "expert": {"kernel": kernel}, "specialist": {"kernel": kernel, "chunks": 8}}
+    if variant in edits:
+        return workload(form._replace(dtype=jnp.bfloat16, **edits[variant])).fun
     fun = workload(form).fun
     return {"f32": fun, "jmp": lambda *args: fun(*jax.tree.map(_cast_like_jmp, args))}[variant]
 

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from benchmarks.steps import h100, report, timing
 from benchmarks.steps.__main__ import main
-from benchmarks.steps.models import WORKLOADS, Form
+from benchmarks.steps.models import SPECIALISED, WORKLOADS, Form
 from benchmarks.steps.variants import POLICIES, RIVALS, program, rival
 
 SMALL = Form(small=True, depth=0.5)
@@ -34,6 +34,16 @@ def test_the_expert_computes_the_same_function(name):
     expert = jax.jit(rival(workload, "expert", SMALL, "xla"))(*args)
     assert expert.dtype == jnp.float32
     assert 0 < jnp.linalg.norm(expert - plain) < 0.1 * jnp.linalg.norm(plain)
+
+
+@pytest.mark.parametrize("name", SPECIALISED)
+def test_the_specialists_loss_and_checkpoints_change_no_gradient(name):
+    (params, batch), workload = arguments(name), WORKLOADS[name]
+    rewritten = workload(SMALL._replace(chunks=8, saved="inputs"))
+    renamed = ravel_pytree(jax.tree.map(jnp.zeros_like, jax.eval_shape(rewritten.init, jax.random.key(0))))[1]
+    found = jax.jit(jax.value_and_grad(rewritten.fun))(renamed(ravel_pytree(params)[0]), batch)
+    expected = jax.jit(jax.value_and_grad(workload(SMALL).fun))(params, batch)
+    np.testing.assert_allclose(ravel_pytree(found)[0], ravel_pytree(expected)[0], rtol=1e-4, atol=1e-5)
 
 
 def test_casts_are_those_of_jmp():
@@ -69,7 +79,7 @@ def test_the_clock_leaves_out_the_warm_up_and_waits_for_each_step(monkeypatch):
 
 
 def test_inference_is_timed():
-    found = timing.measure("inference", "bf16", SMALL, steps=2)
+    found = timing.measure(WORKLOADS["inference"], "bf16", SMALL, "tuned", steps=2)
     assert 0 < found.host_ms <= found.ms
     assert found.peak_gib is None
 
@@ -102,6 +112,7 @@ def test_the_command_times_real_steps(tmp_path, capsys):
         (["gpt3"], "expected some of gpt2, llama"),
         (["--only", "bf61"], "expected some of f32, jmp"),
         (["--depth", "0"], "expected a positive number"),
+        (["--flags", "fast"], "choose from"),
         (["--no-measure", "--no-plan"], "--measure --small"),
     ],
 )
@@ -128,6 +139,29 @@ def test_the_cost_of_a_matmul_and_of_a_pass_over_memory():
     assert product.ms == pytest.approx(1e3 * 2 * 8192**3 / (0.85 * 798e12) + 0.002)
     assert negation.ms == pytest.approx(1e3 * 4 * 8192**2 / 3e12 + 0.002)
     assert negation.peak_gib == 0.25
+
+
+@pytest.mark.h100
+def test_only_tuned_flags_give_matmuls_to_cublas():
+    x = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
+    assert ["__cublas" in h100.plan(jnp.matmul, x, x, flags=flags).hlo for flags in ("default", "tuned")] == [
+        False,
+        True,
+    ]
+
+
+@pytest.mark.h100
+def test_the_cost_of_attention_and_the_workspace_for_a_learned_bias():
+    q, bias = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((8, 4096, 16, 64), (1, 16, 4096, 4096)))
+
+    def loss(q, *bias):
+        return jax.nn.dot_product_attention(q, q, q, *bias, implementation="cudnn").sum()
+
+    plain, biased = h100.plan(jax.grad(loss), q), h100.plan(jax.grad(loss, (0, 1)), q, bias)
+    flops = 4 * q.size * 4096
+    assert plain.by_kind["attention bf16"] == pytest.approx(1e3 * flops * (1 / 536e12 + 2.5 / 405e12), abs=0.06)
+    assert plain.working_gib - plain.temp_gib == pytest.approx(4 * q.size / 2**30, rel=0.02)
+    assert biased.working_gib - biased.temp_gib == pytest.approx(4, rel=0.001)
 
 
 def test_the_torch_model_is_the_same_gpt2():

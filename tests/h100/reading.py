@@ -16,8 +16,8 @@ SUMS = ("all-reduce", "reduce-scatter")
 
 
 @functools.cache
-def step_plan(name, variant, depth=1):
-    return planning.plan(name, variant, Form(depth=depth))
+def step_plan(name, variant, depth=1, flags="default"):
+    return planning.plan(name, variant, Form(depth=depth), flags=flags)
 
 
 def attention_calls(plan):

@@ -23,7 +23,7 @@ def shapes():
 
 def assert_no_full_logits(plan, cards=1):
     assert largest_result(plan) <= LOGITS / cards / 4
-    assert plan.temp_gib * 2**30 < 2 * LOGITS / cards, "there is room for all the logits in half"
+    assert plan.working_gib * 2**30 < 2 * LOGITS / cards, "there is room for all the logits in half"
 
 
 @pytest.mark.parametrize(("name", "policy"), [*((name, "bf16") for name in LOSSES), ("masked", "f16")])

@@ -25,7 +25,7 @@ def matrices(some_transfers):
 
 def test_it_fits_in_less_memory_than_the_experts(plan):
     state_gib = 12 * (LAYER_WEIGHTS + 2 * VOCAB * WIDTH) / CARDS / 2**30
-    assert plan.peak_gib - plan.temp_gib == pytest.approx(state_gib, rel=0.01)
+    assert plan.held_gib == pytest.approx(state_gib, rel=0.01)
     assert plan.peak_gib < min(h100.CARD_GIB, step_plan(SHARDED, "expert").peak_gib)
 
 

@@ -45,17 +45,17 @@ def test_no_product_is_done_twice(name):
     ],
 )
 def test_working_memory(name, policy, rival, ratio):
-    assert step_plan(name, policy, 1).temp_gib <= ratio * step_plan(name, rival, 1).temp_gib
+    assert step_plan(name, policy, 1).working_gib <= ratio * step_plan(name, rival, 1).working_gib
 
 
 @pytest.mark.parametrize(("name", "depth"), [("encoder", 1 / 2), ("bert", 1 / 6), ("moe", 1 / 4)])
 def test_working_memory_of_other_transformers(name, depth):
-    assert step_plan(name, "bf16", depth).temp_gib <= 0.80 * step_plan(name, "expert", depth).temp_gib
+    assert step_plan(name, "bf16", depth).working_gib <= 0.80 * step_plan(name, "expert", depth).working_gib
 
 
 @pytest.mark.parametrize("name", ["dropout", "softcap"])
 def test_unfused_attention_needs_less_memory_than_casting(name):
-    assert step_plan(name, "bf16", 1 / 4).temp_gib < step_plan(name, "jmp", 1 / 4).temp_gib
+    assert step_plan(name, "bf16", 1 / 4).working_gib < step_plan(name, "jmp", 1 / 4).working_gib
 
 
 def test_the_layers_of_llama_run_in_fp8():

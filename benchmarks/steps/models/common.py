@@ -3,9 +3,17 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+
+# What each layer keeps for the backward pass, under `jax.checkpoint`.
+SAVED = {
+    "everything": None,
+    "matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "inputs": jax.checkpoint_policies.nothing_saveable,
+}
 
 
 class Form(NamedTuple):
@@ -15,6 +23,14 @@ class Form(NamedTuple):
     kernel: str | None = None  # attention rewritten by hand to call this `implementation`
     small: bool = False  # a size that runs on a CPU in a second
     depth: float = 1  # a factor on the number of layers
+    saved: str = "everything"  # a key of `SAVED`
+    chunks: int = 0  # the loss rewritten by hand to make the logits in this many parts
+
+    def checkpointed(self, layer, **options):
+        return layer if SAVED[self.saved] is None else nn.remat(layer, policy=SAVED[self.saved], **options)
+
+    def logits(self, embed, x):
+        return Unprojected(x, embed.embedding, self.chunks) if self.chunks else embed.attend(x)
 
     def layers(self, usual):
         return max(1, round(usual * self.depth))
@@ -30,7 +46,19 @@ class Workload(NamedTuple):
     trains: bool = True
 
 
+class Unprojected(NamedTuple):
+    """Logits that the loss is left to make, a part at a time."""
+
+    hidden: jax.Array
+    table: jax.Array
+    chunks: int
+
+
 def cross_entropy(logits, labels):
+    if isinstance(logits, Unprojected):
+        hidden, table, chunks = logits
+        one = jax.checkpoint(lambda part: cross_entropy(part[0] @ table.astype(hidden.dtype).T, part[1]))
+        return jax.lax.map(one, (hidden.reshape(chunks, -1, hidden.shape[-1]), labels.reshape(chunks, -1))).mean()
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels).mean()
 
 

@@ -59,10 +59,11 @@ class Llama(nn.Module):
     def __call__(self, tokens):
         dtype, depth = self.form.dtype, self.form.layers(self.depth)
         embed = nn.Embed(self.vocab, self.width, dtype=dtype)
-        stack = nn.scan(LlamaLayer, variable_axes={"params": 0}, split_rngs={"params": True}, length=depth)
+        layer = self.form.checkpointed(LlamaLayer, prevent_cse=False)
+        stack = nn.scan(layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=depth)
         x, _ = stack(self.heads, self.hidden, self.form, self.constrain)(self.constrain(embed(tokens)), None)
         x = nn.RMSNorm(dtype=dtype)(x)
-        return embed.attend(x) if self.tied else nn.Dense(self.vocab, use_bias=False, dtype=dtype)(x)
+        return self.form.logits(embed, x) if self.tied else nn.Dense(self.vocab, use_bias=False, dtype=dtype)(x)
 
 
 def llama(form):

@@ -40,8 +40,8 @@ class GPT2(nn.Module):
         embed = nn.Embed(self.vocab, self.width, dtype=dtype)
         x = embed(tokens) + nn.Embed(length, self.width, dtype=dtype)(jnp.arange(length))
         for _ in range(self.form.layers(self.depth)):
-            x = Block(self.heads, True, self.form)(x)
-        return embed.attend(nn.LayerNorm(dtype=dtype)(x[:, -1] if self.last_only else x))
+            x = self.form.checkpointed(Block)(self.heads, True, self.form)(x)
+        return self.form.logits(embed, nn.LayerNorm(dtype=dtype)(x[:, -1] if self.last_only else x))
 
 
 class ViT(nn.Module):
@@ -57,7 +57,7 @@ class ViT(nn.Module):
         x = x.reshape(len(x), -1, self.width)
         x = x + self.param("position", nn.initializers.normal(0.02), x.shape[1:]).astype(x.dtype)
         for _ in range(self.form.layers(self.depth)):
-            x = Block(self.heads, False, self.form)(x)
+            x = self.form.checkpointed(Block)(self.heads, False, self.form)(x)
         return nn.Dense(1000, dtype=dtype)(nn.LayerNorm(dtype=dtype)(x).mean(1))
 
 
