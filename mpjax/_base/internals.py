@@ -1,18 +1,22 @@
 """Every private or version-dependent part of JAX that mpjax touches."""
 
 import dataclasses
+import itertools
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import effects
+from jax._src import custom_partitioning, effects
 from jax._src.ad_util import stop_gradient_p
 from jax._src.core import NamedAxisEffect
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax._src.lib import cuda_versions
 from jax._src.nn import functions as nn_functions
 from jax._src.ops import special
 from jax._src.source_info_util import Scope, user_frame
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
 # JAX's public cuDNN attention binds the keys, which partition themselves; the values are the bare kernels.
@@ -118,6 +122,29 @@ def for_custom_partitioning(context: Any) -> Any | None:
     return context.replace(module_context=module.replace(axis_context=axes))
 
 
+def lower_custom_partitioning(context: Any, name: str, *args: Any, **params: Any) -> Any:
+    """JAX's own lowering, with `name` in the program where JAX puts the address of the partitioning callback."""
+    results = custom_partitioning._custom_partitioning_lowering_rule(context, *args, **params)
+    attributes, callbacks = results[0].owner.attributes, custom_partitioning._sharding_callbacks
+    callback = callbacks[ir.StringAttr(attributes["backend_config"]).value.encode()]
+    # The table holds callbacks weakly, so every program of one name must keep the same one alive.
+    context.module_context.add_keepalive(callbacks.setdefault(name.encode(), callback))
+    attributes["backend_config"] = ir.StringAttr.get(name)
+    return results
+
+
+def lowering_devices(context: Any) -> Any:
+    """The devices of the client that a program is lowered for, which may be a compile-only one."""
+    client = context.module_context.backend
+    return client.devices() if client and client.platform != "cpu" else jax.local_devices()
+
+
+def cudnn_version() -> tuple[int, ...]:
+    """The version of the cuDNN that JAX loads, or `()` if there is none."""
+    number = cuda_versions.cudnn_get_version() if cuda_versions else 0
+    return (number // 10000, number // 100 % 100, number % 100) if number else ()
+
+
 def stop_gradient_step(eqn: Any, operand: Any, result: Any) -> JaxprEqn:
     """A `stop_gradient` equation in the context of `eqn`."""
     return eqn.replace(primitive=stop_gradient_p, invars=[operand], outvars=[result], params={})
@@ -136,8 +163,12 @@ def is_partitioned(context: Any) -> bool:
     return getattr(axes, "num_devices", 1) > 1
 
 
-def share_sharding(group: int, *values: Any) -> None:
+def share_sharding(context: Any, *values: Any) -> None:
     """In a lowering rule, tells the partitioner to lay `values` out alike."""
+    # Groups are numbered within their program, so that it is the same in every process. The type is part of the
+    # number because exported programs may later be joined, and a group must have one shape.
+    numbers = context.module_context.cached_primitive_lowerings.setdefault(share_sharding, itertools.count())
+    group = zlib.crc32(str(values[0].type).encode()) << 24 | next(numbers)
     for value in values:
         sdy.sharding_group(value, group)
 

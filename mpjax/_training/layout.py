@@ -4,7 +4,6 @@ On automatic mesh axes XLA chooses the layout of a program's results, and may gi
 moments. JAX cannot name an input's layout while tracing, but the partitioner can be told that two values share one.
 """
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,13 +21,12 @@ def keep_sharding(new: jax.Array, old: Any) -> jax.Array:
     return _sharded_like.bind(new, old) if automatic and kind.shape and kind.shape == new.shape else new
 
 
-def _lower(_: Any, new: Any, old: Any) -> Sequence[Any]:
+def _lower(context: Any, new: Any, old: Any) -> Sequence[Any]:
     if jax.config.jax_use_shardy_partitioner:
-        share_sharding(next(_groups), new, old)
+        share_sharding(context, new, old)
     return [new]
 
 
-_groups = itertools.count()
 _sharded_like = Primitive("sharded_like")
 _sharded_like.def_impl(lambda new, _: new)
 _sharded_like.def_abstract_eval(lambda new, _: new)

@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from mpjax._base import internals
+from mpjax._transform.ops.sharded import PerShard
 from mpjax._transform.ops.target import Target
 
 
@@ -54,7 +55,7 @@ def define(
         if reference is None:
             return args[:1]
         fun = backend and backend(Target.of(context, platform), *context.avals_in, **params)
-        if hasattr(fun, "def_partition"):
+        if isinstance(fun, PerShard):
             context, fun = (own, fun) if (own := internals.for_custom_partitioning(context)) else (context, None)
         return mlir.lower_fun(fun or functools.partial(reference, **params), multiple_results)(context, *args)
 

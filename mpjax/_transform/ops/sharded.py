@@ -1,14 +1,37 @@
 """Runs a kernel that XLA cannot look into on each shard of its operands."""
 
+import dataclasses
+import functools
+import hashlib
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from mpjax._base import internals
+from mpjax._transform.ops.target import Target
 
 Labels = Sequence[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class PerShard:
+    """A kernel that partitions itself. Lower it in the context that `internals.for_custom_partitioning` gives."""
+
+    fun: Callable[..., Any]
+    layout: str
+
+    def __call__(self, *args: Any) -> list[Any]:
+        """The kernel's results."""
+        (call,) = jax.make_jaxpr(self.fun)(*args).eqns
+        return _per_shard_p.bind(*args, layout=self.layout, **call.params)
 
 
 def per_shard(
@@ -17,7 +40,7 @@ def per_shard(
     results: Sequence[Labels],
     split: Labels,
     scatter: Mapping[str, str],
-) -> Callable[..., Any]:
+) -> PerShard:
     """`kernel`, partitioned like its first operand.
 
     Args:
@@ -29,7 +52,8 @@ def per_shard(
     """
 
     def partition(mesh: Any, shapes: Sequence[Any], result_shapes: Sequence[Any]) -> tuple[Any, ...]:
-        placed = {label: axes for label, axes in zip(operands[0], shapes[0].sharding.spec) if axes and label in split}
+        spec = shapes[0].sharding.spec if shapes[0].sharding else ()  # without Shardy it may not be known yet
+        placed = {label: axes for label, axes in zip(operands[0], spec) if axes and label in split}
 
         def scattered(labels: Labels, shape: Sequence[int]) -> dict[str, Any]:
             sizes = dict(zip(labels, shape))
@@ -67,5 +91,38 @@ def per_shard(
     whole = dict.fromkeys(label for labels in (*operands, *results) for label in labels if label not in split)
     rule = " -> ".join(", ".join(map(" ".join, arrays)) for arrays in (operands, results))
     fun = custom_partitioning(lambda *args: kernel(*args))
-    fun.def_partition(partition, sharding_rule=rule, need_replication_factors=tuple(whole))
-    return fun
+    fun.def_partition(
+        partition,
+        infer_sharding_from_operands=lambda *args: partition(*args)[2],  # read only with Shardy turned off
+        sharding_rule=rule,
+        need_replication_factors=tuple(whole),
+    )
+    return PerShard(fun, repr((rule, sorted(split), sorted(scatter.items()))))
+
+
+def _lower(context: Any, *args: Any, layout: str, **params: Any) -> Any:
+    """Names the call by all that decides what its shards run, since the compilation cache sees only the name.
+
+    JAX names it by an address, which never matches in another process. Its option to ignore the name is no better:
+    attention with and without a causal mask would then be the same program.
+    """
+    module = context.module_context
+    kernel = re.sub(r" at 0x[0-9a-f]+", "", str(params["call"]))
+    target = Target.of(context, module.platforms[0])
+    mesh, shardy = module.axis_context.abstract_mesh.shape_tuple, jax.config.jax_use_shardy_partitioner
+    described = repr((kernel, layout, mesh, shardy, target, _source()))
+    name = hashlib.sha256(described.encode()).hexdigest()
+    return internals.lower_custom_partitioning(context, name, *args, **params)
+
+
+@functools.cache
+def _source() -> str:
+    """A digest of the code that runs on shards, so that a program cached by another release is not used."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+_per_shard_p = Primitive("per_shard")
+_per_shard_p.multiple_results = True
+_per_shard_p.def_abstract_eval(lambda *_, call, **__: call.out_avals)
+mlir.register_lowering(_per_shard_p, _lower)
