@@ -14,12 +14,14 @@ from mpjax._training.loss_scale import LossScale
 from mpjax._training.state import initialize, to_plain_state
 from mpjax._training.step import train_step
 from mpjax._transform.api.autocast import autocast, full_precision
-from mpjax._transform.api.gradients import value_and_grad
+from mpjax._transform.api.gradients import grad, value_and_grad
 from mpjax._trees.batches import check_batch_sizes, pad_batch
 from mpjax._trees.check import check_params
 from mpjax._trees.finite import all_finite
 from mpjax._trees.move import to
 from mpjax._trees.precision import to_full_precision, to_reduced_precision
+
+__version__ = "0.1.0"
 
 __all__ = [
     "CheckError",
@@ -35,6 +37,7 @@ __all__ = [
     "conv",
     "explain",
     "full_precision",
+    "grad",
     "initialize",
     "pad_batch",
     "plot_loss_scale",

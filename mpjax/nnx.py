@@ -21,7 +21,7 @@ from mpjax._training.record import new_record, place_like
 from mpjax._training.storage import store
 from mpjax._training.update import guarded_update, with_loss
 from mpjax._training.weights import check_master_weights
-from mpjax._transform.api.arguments import is_nnx
+from mpjax._transform.api.nnx_state import is_nnx
 from mpjax._transform.ir.subsets import pick, put
 
 __all__ = ["Optimizer", "train_step"]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from mpjax._base.paths import path_name
 from mpjax._training.options import Options
 from mpjax._training.record import Record
-from mpjax._transform.api.arguments import is_nnx
+from mpjax._transform.api.nnx_state import is_nnx
 
 
 def fold(rng: Any, index: Any) -> Any:

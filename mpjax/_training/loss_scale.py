@@ -10,6 +10,7 @@ import numpy as np
 from flax import struct
 
 from mpjax._base.paths import is_array
+from mpjax._transform.ops.scaling import check_range
 
 T = TypeVar("T")
 
@@ -55,6 +56,7 @@ class LossScale:
         value, minimum, maximum = (_positive(name, getattr(self, name)) for name in ("value", "minimum", "maximum"))
         interval = _interval(self.growth_interval)
         if not any(isinstance(x, jax.core.Tracer) for x in (value, minimum, maximum)):
+            check_range("LossScale: value", value)
             low = min(minimum, value) if minimum == _MINIMUM else minimum
             high = max(maximum, value) if maximum == _MAXIMUM else maximum
             if not low <= value <= high:
@@ -80,12 +82,9 @@ class LossScale:
 
     def adjust(self, finite: Any) -> "LossScale":
         """Returns the scale for the next step, given whether this step's gradients were all finite."""
-        finite = jnp.asarray(finite)
-        if finite.dtype != bool or finite.shape:
-            raise ValueError(
-                f"LossScale.adjust takes one boolean, but got {finite.dtype}{list(finite.shape)}. "
-                "Pass mpjax.all_finite(grads)."
-            )
+        if not (isinstance(finite, bool) or (is_array(finite) and finite.dtype == bool and not finite.shape)):
+            found = f"{finite.dtype}{list(finite.shape)}" if is_array(finite) else f"a {type(finite).__name__}"
+            raise ValueError(f"LossScale.adjust takes one boolean, but got {found}. Pass mpjax.all_finite(grads).")
         good_steps = jnp.where(finite, self.good_steps + 1, 0)
         grow = good_steps >= self.growth_interval
         value = jnp.asarray(self.value, jnp.float32) * jnp.where(finite, jnp.where(grow, 2.0, 1.0), 0.5)

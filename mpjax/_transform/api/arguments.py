@@ -1,16 +1,18 @@
-"""Separates the arrays of a call from everything else, and carries NNX state across the separation."""
+"""Separates the arrays of a call from everything else, and carries mutable state across the separation."""
 
 import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from mpjax._base.paths import is_array, path_name
+from mpjax._transform.api import haiku_state, keras_state, nnx_state
+from mpjax._transform.api.nnx_state import is_nnx
 from mpjax._transform.ir.subsets import pick, put
 
 
@@ -53,41 +55,11 @@ def unbind(fun: Callable[..., Any]) -> tuple[Callable[..., Any], Any]:
     return lambda owner, /, *args, **kwargs: owner(*args, **kwargs), fun
 
 
-def is_nnx(node: Any) -> bool:
-    """Whether `node` is a mutable NNX object. None can exist unless the user has imported `flax.nnx`."""
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Graph:
-    """The structure of NNX objects after a call, and the paths of the variables that it left alone."""
-
-    definition: Any
-    unchanged: Set[Any]
-
-
-def _across(nodes: Sequence[Any], fun: Callable[[Any], Any], outcome: Any = None) -> tuple[Any, Any, Any]:
-    """Runs `fun` on copies of `nodes`, which then take on the copies' structure and state, or those in `outcome`."""
-    nnx = sys.modules["flax.nnx"]
-    with nnx.update_context("mpjax"):
-        with nnx.split_context("mpjax") as context:
-            parts = context.split(nodes)
-        with nnx.merge_context("mpjax", True) as context:
-            copies = context.merge(*parts)
-        result = fun(copies)
-        with nnx.split_context("mpjax") as context:
-            parts = context.split(copies)
-        with nnx.merge_context("mpjax", False) as context:
-            context.merge(*(outcome or parts))
-    return result, *parts
-
-
 class Call:
     """A call as a pure function from arrays to arrays.
 
     Attributes:
-        arrays: The arrays among the arguments, NNX variables included.
+        arrays: The arrays among the arguments, the variables of NNX objects and Keras layers included.
         paths: For each, its path within its own argument.
     """
 
@@ -100,68 +72,87 @@ class Call:
         self._nodes = list(pick(leaves, self._mutable))
         self._definition, state = sys.modules["flax.nnx"].split(self._nodes) if self._nodes else (None, None)
         others = put(leaves, self._mutable, [None] * len(self._nodes))
-        self.arrays, self._template = separate((others, state))
+        self._layers = list(filter(keras_state.is_layer, others))
+        self._variables = list({id(v): v for leaf in others for v in keras_state.variables_of(leaf)}.values())
+        self.arrays, self._template = separate((others, state, [variable.value for variable in self._variables]))
 
         # The first keys of a path only say which argument it is.
         places = [path[2:] if path[0].idx else path[1:] for path, _ in _with_paths((owner, args, kwargs))]
         paths = [place for place, leaf in zip(places, others) if is_traced(leaf)]
         for (node, *rest), leaf in jax.tree.leaves_with_path(state):
             paths += [(*places[self._mutable[node.key]], *rest)] * is_traced(leaf)
-        self.paths = [path_name(path) for path in paths]
+        self.paths = [path_name(path) for path in paths] + [variable.path for variable in self._variables]
+
+    @property
+    def constants(self) -> list[Any]:
+        """The function, and the leaves of its arguments that are not arrays."""
+        return [self._call, *self._template.leaves]
 
     def __call__(self, *arrays: Any) -> tuple[Any, Any]:
-        """The function's result, and what it changed in NNX objects."""
-        leaves, state = self._template.fill(arrays)
-        if not self._nodes:
-            return self._invoke(leaves), None
-        nnx = sys.modules["flax.nnx"]
+        """The function's result, and what it changed in the state of NNX, Keras and Haiku."""
+        leaves, state, values = self._template.fill(arrays)
 
-        def run(nodes: Sequence[Any]) -> tuple[Any, Any]:
-            before = {path: jax.tree.leaves(variable) for path, variable in nnx.to_flat_state(nnx.state(nodes))}
-            result = self._invoke(put(leaves, self._mutable, nodes))
-            after = {path: jax.tree.leaves(variable) for path, variable in nnx.to_flat_state(nnx.state(nodes))}
-            return result, {path for path in after if list(map(id, after[path])) != list(map(id, before.get(path, ())))}
+        def run(nodes: Sequence[Any]) -> Any:
+            owner, args, kwargs = jax.tree.unflatten(self._structure, put(leaves, self._mutable, nodes))
+            call = functools.partial(self._call, owner, *args, **kwargs)
+            return haiku_state.watched(lambda: keras_state.watched(call, self._variables, values))
 
-        (result, changed), definition, state = _across(nnx.merge(self._definition, state, copy=True), run)
-        variables = dict(nnx.to_flat_state(state))
-        return result, (
-            _Graph(definition, variables.keys() - changed),
-            nnx.from_flat_state({p: variables[p] for p in changed}),
-        )
-
-    def update(self, changes: Any) -> None:
-        """Makes the function's changes, to variables and to attributes, in the caller's NNX objects."""
-        if changes is None:
-            return
-        nnx, (graph, changed) = sys.modules["flax.nnx"], changes
-        if graph.definition.with_no_outer_index() == self._definition:
-            for index, state in changed.items():  # the others may belong to an outer trace, and cannot be written
-                nnx.update(self._nodes[index], state)
-        else:
-            own = dict(nnx.to_flat_state(nnx.state(self._nodes)))
-            variables = {path: own[path] for path in graph.unchanged} | dict(nnx.to_flat_state(changed))
-            _across(self._nodes, lambda _: None, (graph.definition, nnx.from_flat_state(variables)))
-
-    def positions(self, argument: int) -> Any:
-        """A positional argument with the position in `arrays` for each array, and None for other leaves.
-
-        An NNX module gives the state of its parameters.
-        """
-        blank = dataclasses.replace(self._template, leaves=[None] * len(self._template.leaves))
-        leaves, state = blank.fill(range(len(self.arrays)))
         if self._nodes:
             nnx = sys.modules["flax.nnx"]
-            nodes = nnx.merge(self._definition, state, copy=True)
-            states = [node if isinstance(node, nnx.Variable) else nnx.state(node, nnx.Param) for node in nodes]
+            output, structure, changed = nnx_state.watched(lambda: nnx.merge(self._definition, state, copy=True), run)
+            in_nnx = structure, nnx.from_flat_state(changed)
+        else:
+            output, in_nnx = run(()), None
+        (result, in_keras), in_haiku = output
+        return result, (in_nnx, in_keras, in_haiku)
+
+    def update(self, changes: Any, *, keep_dtypes: bool = False) -> None:
+        """Makes the function's changes, to variables and to attributes, in the caller's objects.
+
+        Args:
+            changes: The second result of the call.
+            keep_dtypes: Whether NNX parameters stay in their dtype, as they must if the call was given wider ones.
+        """
+        in_nnx, in_keras, in_haiku = changes
+        keras_state.update(in_keras, self._layers)
+        haiku_state.update(in_haiku)
+        if in_nnx is None:
+            return
+        nnx, (structure, state) = sys.modules["flax.nnx"], in_nnx
+        changed = dict(nnx.to_flat_state(state))
+        for path, old in nnx.to_flat_state(nnx.state(self._nodes, nnx.Param)) if keep_dtypes and changed else ():
+            if path in changed:
+                changed[path].set_raw_value(changed[path].get_raw_value().astype(old.dtype))
+        if structure.differs_from(self._definition):
+            nnx_state.restructure(self._nodes, structure, changed)
+        else:
+            for index, written in state.items():  # the others may belong to an outer trace, and cannot be written
+                nnx.update(self._nodes[index], written)
+
+    def positions(self, argument: int, variables: Any = None) -> Any:
+        """A positional argument with the position in `arrays` for each array, and None for other leaves.
+
+        An NNX module gives the state of the `variables` that pass this filter, by default its parameters. A Keras
+        layer gives the list of its trainable variables.
+        """
+        blank = dataclasses.replace(self._template, leaves=[None] * len(self._template.leaves))
+        leaves, state, values = blank.fill(range(len(self.arrays)))
+        if self._nodes:
+            nnx = sys.modules["flax.nnx"]
+            nodes, wanted = nnx.merge(self._definition, state, copy=True), nnx.Param if variables is None else variables
+            states = [node if isinstance(node, nnx.Variable) else nnx.state(node, wanted) for node in nodes]
             leaves = put(leaves, self._mutable, states)
+        if self._variables:
+            position = dict(zip(map(id, self._variables), values))
+            for i, leaf in enumerate(self._template.fill(self.arrays)[0]):
+                if keras_state.is_layer(leaf):
+                    leaves[i] = [position[id(variable)] for variable in leaf.trainable_variables]
+                elif id(leaf) in position:
+                    leaves[i] = position[id(leaf)]
         owner, args, _ = self._structure.children()
         before = [owner, *args.children()[:argument]]
         structure, start = args.children()[argument], sum(part.num_leaves for part in before)
         return jax.tree.unflatten(structure, leaves[start : start + structure.num_leaves])
-
-    def _invoke(self, leaves: Sequence[Any]) -> Any:
-        owner, args, kwargs = jax.tree.unflatten(self._structure, leaves)
-        return self._call(owner, *args, **kwargs)
 
 
 def _with_paths(tree: Any) -> list[tuple[Any, Any]]:

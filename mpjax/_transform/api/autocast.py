@@ -7,12 +7,15 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 
 from mpjax._base.dtypes import F32
 from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy, as_policy
 from mpjax._transform.analysis.demands import FULL_PRECISION_SCOPE
+from mpjax._transform.api import haiku_state, keras_state
 from mpjax._transform.api.arguments import Call, unbind
+from mpjax._transform.api.checks import warn_if_bfloat16_remains
 from mpjax._transform.api.program import plan_call, warn_if_nothing_is_lowered
 from mpjax._transform.api.wrapping import check_callable, wrap
 from mpjax._transform.ir.flatten import step_contents
@@ -27,8 +30,8 @@ def autocast(fun: Any = None, policy: Policy | str = "bf16", *, scaled: bool = F
 
     Operands of matmuls and convolutions are rounded where they are used; everything else runs as written. The
     result composes with JAX's transformations in either order. Like them it traces `fun`, so Python cannot branch
-    on the values of its arrays. Arguments and results that are not arrays pass through, and changes to NNX
-    modules reach the caller.
+    on the values of its arrays. Arguments and results that are not arrays pass through, and changes to the state
+    of NNX, Keras and Haiku reach the caller. For `fit` and `predict` on a Keras model, see `initialize`.
 
     Args:
         fun: A function, a method or a callable module. Leave it out to get a decorator.
@@ -47,6 +50,8 @@ def autocast(fun: Any = None, policy: Policy | str = "bf16", *, scaled: bool = F
         >>> layer(jnp.full((8, 1), 1.001), jnp.ones(8))
         Array([8.], dtype=float32)
     """
+    if not isinstance(scaled, bool | np.bool_):
+        raise TypeError(f"autocast: scaled must be True or False, but got {scaled!r:.80}.")
     if fun is None:
         return functools.partial(autocast, policy=as_policy(policy), scaled=scaled)
     if isinstance(fun, str | Policy) and policy == "bf16":
@@ -63,12 +68,13 @@ class _Mixed:
     scaled: bool
 
     def __call__(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.policy.compute == F32 or _initializes_linen(unbind(fun)[1], *args[:1]):
+        if self.policy.compute == F32 or _creates_weights(unbind(fun)[1], *args[:1]):
             return self.policy.cast_to_output(_marked(fun, *args, **kwargs))
         call = Call(fun, args, kwargs)
         program = plan_call(call, call.arrays, call.paths, self.policy, fuse=False)
         plan = program.plan
         warn_if_nothing_is_lowered(plan)
+        warn_if_bfloat16_remains(plan)
         needs_scale = self.policy.half == jax.numpy.float16 and plan.rounds and not self.scaled
         rounded = [e for e, d in plan.decisions.items() if d.rounding]
         rounded += [eqn for eqn, children in plan.children.items() if any(child.rounds for child in children)]
@@ -97,6 +103,12 @@ def full_precision(fun: Callable[P, R]) -> Callable[P, R]:
 def _marked(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with jax.named_scope(FULL_PRECISION_SCOPE):
         return fun(*args, **kwargs)
+
+
+def _creates_weights(*owners: Any) -> bool:
+    """Whether the call makes a framework's weights, which must not be made inside a trace."""
+    unbuilt = any(keras_state.is_layer(owner) and not owner.built for owner in owners)
+    return unbuilt or haiku_state.initializing() or _initializes_linen(*owners)
 
 
 def _initializes_linen(*owners: Any) -> bool:

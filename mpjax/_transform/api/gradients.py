@@ -1,5 +1,6 @@
-"""`value_and_grad`."""
+"""`value_and_grad` and `grad`."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,10 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
+from mpjax._base.dtypes import BF16, F32
 from mpjax._base.paths import is_array
 from mpjax._base.policy import Policy, as_policy
-from mpjax._transform.api.arguments import Call, is_nnx, separate
+from mpjax._transform.api.arguments import Call, separate
+from mpjax._transform.api.checks import warn_if_bfloat16_remains
+from mpjax._transform.api.nnx_state import is_nnx
 from mpjax._transform.api.program import plan_call, warn_if_nothing_is_lowered
+from mpjax._transform.api.selection import is_several, select
 from mpjax._transform.api.wrapping import check_callable, wraps
 from mpjax._transform.ir.subsets import pick, put
 from mpjax._transform.ops import scaling
@@ -22,7 +27,7 @@ def value_and_grad(
     fun: Callable[..., Any],
     policy: Policy | str = "bf16",
     *,
-    argnums: int | Sequence[int] = 0,
+    argnums: Any = 0,
     has_aux: bool = False,
 ) -> Callable[..., Any]:
     """`jax.value_and_grad` in mixed precision, with fused attention and cross-entropy.
@@ -31,7 +36,8 @@ def value_and_grad(
         fun: Returns a scalar loss, or with `has_aux` a pair of the loss and anything else.
         policy: A `Policy`, or its name.
         argnums: The arguments to differentiate. The gradient of an NNX module is the `nnx.State` of its
-            parameters, and leaves that are not floating arrays, as in an Equinox module, get `None`.
+            parameters, or of what an `nnx.DiffState` selects. Leaves that are not floating, as in an Equinox module,
+            get `None`. With `Policy(param="bf16")`, weights stored in bfloat16 get float32 gradients.
         has_aux: Whether `fun` returns a pair.
 
     Returns:
@@ -54,6 +60,8 @@ def value_and_grad(
             scaling.refuse("value_and_grad: a gradient")
         scale = None if loss_scale is None else as_scale(loss_scale)
         call, wanted, as_gradients = _differentiable_call(fun, args, kwargs, argnums)
+        stored = [i for i in wanted if settled.param == call.arrays[i].dtype == BF16]
+        call.arrays = tuple(put(call.arrays, stored, [call.arrays[i].astype(F32) for i in stored]))
 
         def pair(*arrays: Any) -> tuple[Any, Any]:
             result, changed = call(*arrays)
@@ -65,6 +73,7 @@ def value_and_grad(
 
         program = plan_call(pair, call.arrays, call.paths, settled, fuse=True)
         warn_if_nothing_is_lowered(program.plan)
+        warn_if_bfloat16_remains(program.plan)
         templates = []
 
         def objective(arrays: Sequence[Any]) -> tuple[Any, Any]:
@@ -77,47 +86,71 @@ def value_and_grad(
         if scale is not None:
             grads = [(grad * (1 / scale)).astype(grad.dtype) for grad in grads]
         loss, aux, changed = templates[0].fill(others)
-        call.update(changed)
+        call.update(changed, keep_dtypes=bool(stored))
         return settled.cast_to_output((loss, aux) if has_aux else loss), as_gradients(grads)
 
     return differentiated
 
 
+def grad(
+    fun: Callable[..., Any], policy: Policy | str = "bf16", *, argnums: Any = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """`jax.grad` in mixed precision: `value_and_grad` without the loss. It returns `grads`, or `(grads, aux)`.
+
+    Example:
+        >>> import jax.numpy as jnp, mpjax
+        >>> print(mpjax.grad(lambda w, x: (x @ w).sum())(jnp.ones(8), jnp.ones((3, 8)))[0])
+        3.0
+    """
+    check_callable("grad", fun)
+    both = value_and_grad(fun, policy, argnums=argnums, has_aux=has_aux)
+
+    @wraps(fun)
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        value, grads = both(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return differentiated
+
+
 def _differentiable_call(
-    fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], argnums: int | Sequence[int]
+    fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], argnums: Any
 ) -> tuple[Call, list[int], Callable[[Sequence[Any]], Any]]:
     """The call, the positions of the arrays to differentiate, and a function that arranges their gradients."""
-    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
-    if not all(-len(args) <= i < len(args) for i in numbers):
-        raise TypeError(
-            f"value_and_grad: argnums={argnums} needs more than the {len(args)} positional arguments given."
-        )
-    numbers = [i % len(args) for i in numbers]
+    selected = select("value_and_grad", argnums, len(args))
+    numbers = [i for i, _ in selected]
     args = put(args, numbers, map(_with_arrays, pick(args, numbers)))
     call = Call(fun, args, kwargs)
     inexact = [jnp.issubdtype(x.dtype, jnp.inexact) for x in call.arrays]
-    found = jax.tree.map(lambda i: i if inexact[i] else None, [call.positions(i) for i in numbers])
-    for i, tree in zip(numbers, found):
+    found = jax.tree.map(lambda i: i if inexact[i] else None, [call.positions(*item) for item in selected])
+    for (i, variables), tree in zip(selected, found):
         if jax.tree.leaves(args[i]) and not jax.tree.leaves(tree):
+            among = "" if variables is None else f" among {variables!r}"
             raise TypeError(
-                f"value_and_grad: argument {i} is {_kind(args[i])} with no floating arrays to differentiate."
+                f"value_and_grad: argument {i} is {_kind(args[i])} with no floating arrays to differentiate{among}."
             )
     wanted = sorted({position for tree in found for position in jax.tree.leaves(tree)})
 
     def as_gradients(grads: Sequence[Any]) -> Any:
         trees = jax.tree.map(dict(zip(wanted, grads)).__getitem__, found)
-        return trees[0] if isinstance(argnums, int) else tuple(trees)
+        return tuple(trees) if is_several(argnums) else trees[0]
 
     return call, wanted, as_gradients
 
 
 def _with_arrays(tree: Any) -> Any:
-    """Makes arrays of numbers, as JAX does, except among other objects, where they are a module's settings."""
-    leaves = jax.tree.leaves(tree)
-    numbers = [isinstance(leaf, float | np.floating) for leaf in leaves]
-    if not any(numbers) or is_nnx(tree) or not all(number or is_array(leaf) for number, leaf in zip(numbers, leaves)):
+    """Makes arrays of floats, as JAX does, except in a module that has other settings: there they are settings too."""
+
+    def is_float(leaf: Any) -> bool:
+        return isinstance(leaf, float | np.floating)
+
+    def has_settings(node: Any) -> bool:
+        is_module = callable(node) or isinstance(node, getattr(sys.modules.get("equinox"), "Module", ()))
+        return is_nnx(node) or (is_module and not all(is_float(x) or is_array(x) for x in jax.tree.leaves(node)))
+
+    if not any(map(is_float, jax.tree.leaves(tree))):
         return tree
-    return jax.tree.map(jnp.asarray, tree)
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if is_float(leaf) else leaf, tree, is_leaf=has_settings)
 
 
 def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -140,8 +173,12 @@ def _kind(value: Any) -> str:
 
 
 def as_scale(loss_scale: Any) -> jax.Array:
-    value = getattr(loss_scale, "value", loss_scale)
+    """The value of a `LossScale`, of one that an NNX optimizer holds, or of a number."""
+    value = getattr(loss_scale, "value", loss_scale) if not is_nnx(loss_scale) else loss_scale
+    value = value.get_value() if is_nnx(value) and hasattr(value, "get_value") else value
     is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
     if (is_number and not 0 < value < np.inf) or not (is_number or (is_array(value) and value.shape == ())):
         raise ValueError(f"loss_scale must be a LossScale or a positive number, such as 2**15, but got {value!r:.80}.")
+    if is_number and value is loss_scale:
+        scaling.check_range("loss_scale", float(value))
     return jnp.asarray(float(value) if is_number else value, jnp.float32)

@@ -1,7 +1,6 @@
 """Traces a call and plans it: the one entry to the transform, for `autocast`, gradients and reports."""
 
 import dataclasses
-import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from mpjax._base.policy import Policy
 from mpjax._transform.analysis.demands import Demand
 from mpjax._transform.analysis.facts import Fact
 from mpjax._transform.api.arguments import Template, separate
+from mpjax._transform.api.checks import check_keep
 from mpjax._transform.emit import emit
 from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import Graph
@@ -83,7 +83,7 @@ def plan_call(
         demands.extend(Demand.OUTPUT if i < len(jax.tree.leaves(main)) else Demand.AUXILIARY for i in template.holes)
         return results
 
-    graph = flatten(jax.make_jaxpr(traced)(*arrays))
+    as_traced = graph = flatten(jax.make_jaxpr(traced)(*arrays))
     tracers = {var: value for var, value in graph.constants.items() if isinstance(value, jax.core.Tracer)}
     concrete = {var: value for var, value in graph.constants.items() if var not in tracers}
     graph = Graph([*tracers, *graph.inputs], graph.steps, graph.outputs, concrete)
@@ -95,22 +95,8 @@ def plan_call(
     is_loss = [atom.aval.shape for atom, demand in zip(graph.outputs, demands) if demand is Demand.OUTPUT] == [()]
     site = Site(policy, tuple(inputs), tuple(demands), "" if named else None, frozen, is_loss=is_loss)
     plan = make_plan(graph, site._replace(observer=observer))
-    _check_keep(plan)
+    check_keep(plan, as_traced, paths, fun)
     return Program(plan, list(tracers.values()), templates[0])
-
-
-def _check_keep(plan: Plan) -> None:
-    decisions = list(plan.all_decisions())
-    unused = [pattern for pattern in plan.site.policy.keep if not any(pattern in d.kept_by for d in decisions)]
-    if unused:
-        names = list(dict.fromkeys(name for d in decisions for name in (*d.paths, d.scope) if name))
-        near = [name for name in names if re.search(unused[0].strip(), name, re.IGNORECASE)] or names
-        raise ValueError(
-            f"Policy: keep={unused[0]!r} matches no matmul or convolution of this function. Patterns are searched in "
-            f"each product's name scope and in the path of its parameter, here: {', '.join(near[:8]) or 'none'}"
-            f"{', ...' * (len(near) > 8)}. Correct or remove it; mpjax.explain lists every name. Other operations, "
-            "such as norms, already run in float32."
-        )
 
 
 def warn_if_nothing_is_lowered(plan: Plan) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from mpjax._base.paths import is_array
+from mpjax._transform.api.keras_state import is_layer
 
 
 def check_callable(caller: str, fun: Any) -> None:
@@ -43,8 +44,27 @@ class Wrapped:
         return self.run(self.module, *args, **kwargs)
 
 
+@dataclasses.dataclass(eq=False)
+class WrappedLayer:
+    """A transformed Keras layer or model. It can be called, and says where the rest of Keras's methods are."""
+
+    module: Callable[..., Any]
+    run: Callable[..., Any]
+
+    __wrapped__ = Wrapped.__wrapped__
+    __call__ = Wrapped.__call__
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"This is a function that calls a Keras layer, and has no {name!r}. To compile, fit, evaluate and predict "
+            "in mixed precision, use model = mpjax.initialize(model, policy)."
+        )
+
+
 def wrap(fun: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
     """`fun`, called through `run(fun, *args, **kwargs)`."""
+    if is_layer(fun):
+        return WrappedLayer(fun, run)
     if not any(map(is_array, jax.tree.leaves(fun))):
         return wraps(fun)(lambda *args, **kwargs: run(fun, *args, **kwargs))
     if nnx := sys.modules.get("flax.nnx"):

@@ -20,6 +20,15 @@ def refuse(what: str) -> NoReturn:
     raise ValueError(f"{what} under the 'f16' policy needs a loss scale, or small gradients round to zero. {_HOW}")
 
 
+def check_range(name: str, scale: float) -> None:
+    """Refuses a scale under which even a gradient of 1 is below float16's normal range, or beyond float32's."""
+    if not 2.0**-14 <= scale <= 2.0**126:
+        raise ValueError(
+            f"{name} must be from 2**-14 to 2**126, but got {scale:g}. It multiplies the loss so that small gradients "
+            "do not round to zero; 2**16 is usual."
+        )
+
+
 def scaled(loss: Any, scale: Any) -> Any:
     """The scaled loss, marked so that a kernel can tell that the scale is in the program."""
     with jax.named_scope(SCALE_SCOPE):
