@@ -33,8 +33,8 @@ class Policy:
         output: The dtype of floating results. `None` keeps the function's own.
         keep: One regex or several, for products that stay float32. Each is searched in the name scope and in the
             `/`-joined path of the parameter that feeds the product.
-        fuse: Whether recognised patterns such as attention run as fused kernels, which have no forward-mode rules.
-            `None` means on in `value_and_grad` and the train steps, off in `autocast`.
+        fuse: False turns off all the fused kernels, such as attention.
+        disable: The name of a rule to turn off, as `explain` shows it, or several names.
 
     Example:
         >>> import jax.numpy as jnp
@@ -50,6 +50,7 @@ class Policy:
     output: np.dtype | None
     keep: tuple[str, ...]
     fuse: bool | None
+    disable: tuple[str, ...]
 
     def __init__(
         self,
@@ -59,6 +60,7 @@ class Policy:
         keep: str | re.Pattern[str] | Iterable[str | re.Pattern[str]] | None = (),
         *,
         fuse: bool | None = None,
+        disable: str | Iterable[str] | None = (),
     ) -> None:
         if not isinstance(fuse, bool | None):
             raise ValueError(f"Policy: fuse must be True, False or None, but got {fuse!r}.")
@@ -68,6 +70,7 @@ class Policy:
             output=None if output is None else _one_of("output", output, (F32, BF16, F16)),
             keep=_patterns(keep),
             fuse=fuse,
+            disable=_rule_names(disable),
         )
 
     @property
@@ -79,6 +82,10 @@ class Policy:
     def half(self) -> np.dtype:
         """The working dtype: `compute`, but bfloat16 under fp8, whose values mean nothing without their scales."""
         return BF16 if self.fp8 else self.compute
+
+    def disables(self, rule: str) -> bool:
+        """Whether `disable` names that rule."""
+        return bool(self.disable) and _rule_names(rule)[0] in self.disable
 
     def cast_to_compute(self, tree: T) -> T:
         """Casts the real floating leaves of `tree` to the working dtype, `half`."""
@@ -106,6 +113,7 @@ class Policy:
             "output": None if self.output is None else short_name(self.output),
             "keep": self.keep or None,
             "fuse": self.fuse,
+            "disable": self.disable or None,
         }
         return {name: value for name, value in options.items() if value is not None}
 
@@ -161,6 +169,13 @@ def _one_of(field: str, value: Any, allowed: tuple[np.dtype, ...]) -> np.dtype:
         )
         raise ValueError(message + hint)
     return dtype
+
+
+def _rule_names(names: Any) -> tuple[str, ...]:
+    given = names.split(",") if isinstance(names, str) else list(names) if isinstance(names, Iterable) else [names]
+    if names is not None and not all(isinstance(name, str) for name in given):
+        raise ValueError(f"Policy: disable takes names of rules, such as 'attention', but got {names!r:.80}.")
+    return tuple(sorted({re.sub(r"[\s_-]+", " ", name).strip().lower() for name in given if name}))
 
 
 def _patterns(keep: Any) -> tuple[str, ...]:

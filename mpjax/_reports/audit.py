@@ -23,7 +23,7 @@ from mpjax._reports.watch import FINITE, INF, NAN, Origin, Spectra, level
 from mpjax._transform.api.gradients import as_scale
 from mpjax._transform.api.wrapping import check_callable
 from mpjax._transform.ir.graph import Rewrite
-from mpjax._transform.pipeline import Plan
+from mpjax._transform.rules.plan import Plan
 from mpjax._transform.rules.precision import Reason, frozen_by_scope
 
 _VALUES = {INF: "inf", NAN: "NaN"}

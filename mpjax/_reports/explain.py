@@ -1,13 +1,13 @@
 """`explain`: what runs in which dtype, and why."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Var
 
+from mpjax._base.internals import scopes
 from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy, as_policy
 from mpjax._reports.brevity import alike, foremost, left_out, merged_name, percent, quantity
@@ -16,6 +16,7 @@ from mpjax._reports.outline import Outline, Product, low_precision_share
 from mpjax._reports.source import Source
 from mpjax._reports.subject import Argnums, Subject
 from mpjax._transform.api.wrapping import check_callable
+from mpjax._transform.ir.graph import Rewrite
 from mpjax._transform.ir.primitives import size
 from mpjax._transform.ir.subsets import of_some, pick
 
@@ -173,14 +174,13 @@ def explain(
 
 
 def _kernels(outline: Outline) -> Iterator[Kernel]:
-    @functools.cache
-    def by_first_product(plan: Any) -> dict[Any, tuple[str, bool, str]]:
-        misses = {miss.products[0]: (miss.kernel, False, miss.why) for miss in plan.misses}
-        return misses | {fusion.products[0]: (fusion.kernel, True, fusion.detail) for fusion in plan.fusions}
-
-    for product, decision, node in outline.entries.values():
-        if found := by_first_product(node.plan).get(decision.eqn):
-            yield Kernel(*found, product.layer, product.source)
+    for node in outline.nodes:
+        if isinstance(node.step, Rewrite) and (entries := outline.computed_by(node)):
+            yield Kernel(node.step.rule, True, node.step.detail, entries[0].product.layer, entries[0].product.source)
+        for miss in node.plan.misses if node.position[-1] == 0 else ():
+            scope = "/".join(filter(None, [node.plan.site.scope, *scopes(miss.step)]))
+            named = (e.product.layer for e in outline.entries.values() if e.decision is miss.step)
+            yield Kernel(miss.rule, False, miss.why, next(named, scope), node.source(miss.step))
 
 
 def _saved_bytes(run: Callable[..., Any], subject: Subject) -> int | None:

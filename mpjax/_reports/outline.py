@@ -1,7 +1,6 @@
 """A plan laid out flat: each step at any depth, and each product as plain data."""
 
 import dataclasses
-import functools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -12,8 +11,8 @@ from mpjax._base.internals import scopes
 from mpjax._reports.source import Source, source_of
 from mpjax._transform.ir.primitives import flops
 from mpjax._transform.ops.product import stock_of
-from mpjax._transform.pipeline import Plan
-from mpjax._transform.rules.precision import Decision, Reason
+from mpjax._transform.rules.plan import Plan
+from mpjax._transform.rules.precision import Decision, Reason, decisions_in
 
 _OPERATIONS = {"dot_general": "matmul", "conv_general_dilated": "conv", "ragged_dot_general": "ragged dot"}
 
@@ -113,15 +112,16 @@ class Outline:
         self.nodes = list(_walk(plan, None, 1))
         self.entries: dict[Any, Entry] = {}
         weights, seen = set(weight_paths), Counter[Any]()
-        kernels = functools.cache(lambda plan: {fusion.rewrite: fusion for fusion in plan.fusions})
-        decided = functools.cache(lambda plan: {decision.eqn: decision for decision in plan.decisions.values()})
         for node in self.nodes:
-            fusion = kernels(node.plan).get(node.step)
-            for decision in [decided(node.plan)[eqn] for eqn in fusion.products] if fusion else _decisions(node):
-                product = _describe(decision, node, fusion and fusion.kernel, weights)
+            for decision in _decisions(node):
+                product = _describe(decision, node, getattr(node.step, "rule", None), weights)
                 key = product.operation, product.scope, product.paths, product.shapes
                 seen[key] += 1
                 self.entries[key, seen[key]] = Entry(product, decision, node)
+
+    def computed_by(self, node: Node) -> list[Entry]:
+        """The products that `node` itself computes."""
+        return [entry for entry in self.entries.values() if entry.node is node]
 
     def within(self, node: Node) -> list[Entry]:
         """The products that `node` computes, at any depth."""
@@ -154,13 +154,11 @@ def _repeats(step: Any) -> int:
 
 def _decisions(node: Node) -> list[Decision]:
     step = node.step
-    if step in node.plan.decisions:
-        return [node.plan.decisions[step]]
     # An autocast inside the function has made its own decision, which the equation carries.
     if stock := stock_of(step.primitive, getattr(step, "params", {})):
         eqn = step.replace(primitive=stock.primitive, params=dict(stock.params))
         return [Decision(eqn, Reason.INNER_AUTOCAST, step.params["rounding"], node.scope, (), frozenset())]
-    return []
+    return decisions_in(step)
 
 
 def _describe(decision: Decision, node: Node, kernel: str | None, weights: Collection[str]) -> Product:

@@ -66,7 +66,7 @@ class Subject:
             has_scale = with_scale and policy.half == np.float16 and is_loss(main)
             return scaled(main, np.float32(1)) if has_scale else main, others
 
-        return plan_call(results, self.call.arrays, self.call.paths, policy, fuse=True, named=True, observer=observer)
+        return plan_call(results, self.call.arrays, self.call.paths, policy, named=True, observer=observer)
 
     def results(self, *arrays: Any) -> tuple[Any, Any]:
         """The loss, or the whole result if there is none; and `(aux, changed NNX variables)`."""

@@ -12,7 +12,8 @@ from mpjax._transform.analysis.facts import Fact
 from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import Step, as_written
 from mpjax._transform.ir.subsets import of_some, pick
-from mpjax._transform.pipeline import Plan, make_plan
+from mpjax._transform.pipeline import make_plan
+from mpjax._transform.rules.plan import Plan
 from mpjax._transform.rules.precision import Reason
 
 Emit = Callable[..., Sequence[Any]]

@@ -13,8 +13,9 @@ from mpjax._transform.ir import nested
 from mpjax._transform.ir.graph import Step, as_written, evaluate
 from mpjax._transform.ops.product import rounded_product, stock_of
 from mpjax._transform.ops.rounding import Stock
-from mpjax._transform.pipeline import Plan
 from mpjax._transform.rules import loops
+from mpjax._transform.rules.plan import Plan
+from mpjax._transform.rules.precision import rounding_of
 from mpjax._transform.storage.split import with_chosen_storage
 
 
@@ -31,8 +32,8 @@ def emit(plan: Plan, *args: Any) -> list[Any]:
 
 def run_step(plan: Plan, step: Step, args: Sequence[Any]) -> Sequence[Any]:
     """Runs one step of a plan."""
-    if (decision := plan.decisions.get(step)) and decision.rounding:
-        result = rounded_product(Stock.of(step), decision.rounding, *args)
+    if rounding := rounding_of(step):
+        result = rounded_product(Stock.of(step), rounding, *args)
         return [result.astype(step.outvars[0].aval.dtype)]
     children = plan.children.get(step, [])
     if not any(child.is_emitted for child in children) or not nested.bodies(step):

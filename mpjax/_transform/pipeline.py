@@ -1,10 +1,9 @@
-"""The plan of a program: every decision about it, made before anything runs. Reports read the same plan."""
+"""The passes that turn a graph into a plan: analyse it, decide about each product, and apply the rules."""
 
 import dataclasses
-import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from jax.extend.core import jaxprs_in_params
 
@@ -15,83 +14,40 @@ from mpjax._transform.analysis.demands import Demand
 from mpjax._transform.analysis.facts import Fact
 from mpjax._transform.ir import nested
 from mpjax._transform.ir.flatten import step_contents
-from mpjax._transform.ir.graph import Graph, variables
+from mpjax._transform.ir.graph import Graph
 from mpjax._transform.ir.primitives import PRODUCTS
-from mpjax._transform.rules.driver import Fusion, Miss, fuse
-from mpjax._transform.rules.narrowing import narrow
-from mpjax._transform.rules.precision import Decision, Reason, decide, frozen_by_scope
+from mpjax._transform.rules import copies, epilogues, norms, pooling
+from mpjax._transform.rules.attention.pattern import ATTENTION
+from mpjax._transform.rules.driver import apply_rules
+from mpjax._transform.rules.loss.pattern import CROSS_ENTROPY
+from mpjax._transform.rules.plan import Plan, Site
+from mpjax._transform.rules.precision import Reason, decide, frozen_by_scope
+from mpjax._transform.rules.rule import Context
+
+# In the order in which they apply. Larger patterns come first, since a rewrite hides its steps from later rules.
+KERNELS = (ATTENTION, CROSS_ENTROPY)
+RULES = (
+    *KERNELS,
+    pooling.MAX_POOL,
+    epilogues.ACTIVATION,
+    epilogues.CONVOLUTION_SUM,
+    copies.SKIP_CONNECTION,
+    norms.BATCH_NORM,
+    epilogues.BIAS,
+    norms.HALF_COTANGENT,
+    copies.SHARED_OPERAND,
+)
+# Everything that `Policy(disable=...)` can turn off, with what it does.
+SWITCHES = {rule.name: rule.about for rule in RULES}
 
 
-class Site(NamedTuple):
-    """Where a program stands. Uses of one program at equal sites share one plan.
-
-    Attributes:
-        policy: The policy, with `fuse` settled.
-        inputs: Where its inputs come from.
-        outputs: Where its outputs go.
-        scope: The name scope around it; None if names are not needed, which lets more uses share.
-        frozen: A reason to leave all its products alone.
-        checkpointed: Whether the user has said what to store, with `jax.checkpoint` or a custom derivative.
-        fixed: In a scan's body, the number of leading inputs that are the same in every round.
-        carried: In a scan's body, the number of inputs after those that pass from round to round; else None.
-        is_loss: Whether its main results go on to the function's loss. What they depend on is then no optimizer's.
-        observer: Called as `observer(plan, step, args, run)` in place of each `run(step, args)`, for `audit`.
-    """
-
-    policy: Policy
-    inputs: tuple[Fact, ...]
-    outputs: tuple[Demand, ...]
-    scope: str | None = None
-    frozen: Reason | None = None
-    checkpointed: bool = False
-    fixed: int = 0
-    carried: int | None = None
-    is_loss: bool = False
-    observer: Callable[..., Sequence[Any]] | None = None
-
-
-@dataclasses.dataclass(eq=False)
-class Plan:
-    """A graph with its fused kernels in place, and what to do with each remaining step.
-
-    Attributes:
-        graph: The steps to run.
-        site: Where the program stands.
-        decisions: For each product, fused ones too.
-        children: For each equation that holds products in nested programs, their plans.
-        fusions: The kernels that replaced products.
-        misses: The patterns that nearly matched a kernel.
-        jaxpr: The emitted program, once a nested plan has been emitted.
-    """
-
-    graph: Graph
-    site: Site
-    decisions: dict[Any, Decision]
-    children: dict[Any, list["Plan"]]
-    fusions: Sequence[Fusion]
-    misses: Sequence[Miss]
-    jaxpr: Any = None
-
-    @functools.cached_property
-    def rounds(self) -> bool:
-        """Whether anything in the program changes."""
-        inner = (child for plans in self.children.values() for child in plans)
-        return any(d.rounding for d in self.decisions.values()) or any(child.rounds for child in inner)
-
-    @property
-    def is_emitted(self) -> bool:
-        """Whether the program is rebuilt, rather than called as it is."""
-        return self.rounds or self.site.observer is not None
-
-    def all_decisions(self) -> Iterator[Decision]:
-        """The decisions at any depth, those of a shared plan once."""
-        seen, pending = {self}, [self]
-        while pending:
-            plan = pending.pop()
-            yield from plan.decisions.values()
-            fresh = [child for plans in plan.children.values() for child in plans if child not in seen]
-            seen.update(fresh)
-            pending.extend(dict.fromkeys(fresh))
+def check_switches(policy: Policy) -> None:
+    """Raises if the policy turns off a rule that does not exist."""
+    if unknown := [name for name in policy.disable if name not in {known.replace("-", " ") for known in SWITCHES}]:
+        raise ValueError(
+            f"Policy: disable={unknown[0]!r} is not the name of a rule. Use any of {', '.join(map(repr, SWITCHES))}; "
+            "mpjax.explain shows which of them apply."
+        )
 
 
 def make_plan(graph: Graph, site: Site) -> Plan:
@@ -116,19 +72,16 @@ def make_plan(graph: Graph, site: Site) -> Plan:
             around = around._replace(is_loss=eqn in in_loss)
             operands = [origins.of(atom) for atom in eqn.invars]
             children[eqn] = _plan_bodies(eqn, around, operands, [needs[var] for var in eqn.outvars])
-    fused, fusions, misses = fuse(graph, origins, decisions, enabled=bool(site.policy.fuse))
-    fused = narrow(fused, decisions, origins, {fusion.rewrite for fusion in fusions if fusion.kernel == "attention"})
-    return Plan(fused, site, decisions, children, fusions, misses)
+    decided = dataclasses.replace(graph, steps=[decisions.get(step, step) for step in graph.steps])
+    rounds = any(decision.rounding for decision in decisions.values())
+    rules = RULES if rounds else KERNELS if decisions else ()
+    rewritten, misses = apply_rules(Context(decided, graph, origins, site.policy), rules)
+    return Plan(rewritten, site, children, misses)
 
 
 def _steps_of_loss(graph: Graph, site: Site) -> set[Any]:
     main = [x for x, to in zip(graph.outputs, site.outputs) if Demand.OUTPUT in to or Demand.AUXILIARY not in to]
-    needed, steps = set(variables(main)), set()
-    for step in reversed(graph.steps) if site.is_loss else ():
-        if not needed.isdisjoint(step.outvars):
-            steps.add(step)
-            needed.update(variables(step.invars))
-    return steps
+    return set(graph.producers(graph.upstream(main))) if site.is_loss else set()
 
 
 def _plan_bodies(eqn: Any, site: Site, operands: Sequence[Fact], results: Sequence[Demand]) -> list[Plan]:

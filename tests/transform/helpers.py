@@ -49,14 +49,14 @@ def assert_matches_float32(fun, *args, policy="bf16", **options):
 def plans(fun, *args, policy="bf16"):
     """The plan of `fun` on the tuned path, and those nested in it."""
     call = Call(fun, args, {})
-    found = [plan_call(call, call.arrays, call.paths, mpjax.Policy(policy), fuse=True).plan]
+    found = [plan_call(call, call.arrays, call.paths, mpjax.Policy(policy)).plan]
     for plan in found:
         found.extend(child for children in plan.children.values() for child in children)
     return found
 
 
 def fusions(fun, *args):
-    return [fusion.detail for plan in plans(fun, *args) for fusion in plan.fusions]
+    return [step.detail for plan in plans(fun, *args) for step in plan.graph.steps if getattr(step, "detail", "")]
 
 
 def misses(fun, *args):

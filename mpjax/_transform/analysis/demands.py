@@ -1,7 +1,6 @@
 """What is known about where each value goes, and so how much precision it needs."""
 
 import enum
-import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +11,10 @@ from jax.extend.core import Var
 from mpjax._base.internals import scopes
 from mpjax._transform.analysis.streams import residual_sums, stream_terms
 from mpjax._transform.ir import nested
-from mpjax._transform.ir.graph import Graph
+from mpjax._transform.ir.graph import Graph, once_per_graph
 from mpjax._transform.ir.primitives import ILL_CONDITIONED, MAGNIFYING, is_product
 
-FULL_PRECISION_SCOPE = "full_precision"
+FULL_PRECISION_SCOPE = "mpjax.full_precision"
 
 
 class Demand(enum.IntFlag):
@@ -33,36 +32,32 @@ class Demand(enum.IntFlag):
 
 Demands = dict[Var, Demand]
 
-_found: weakref.WeakKeyDictionary[Graph, dict[tuple[Demand, ...], Demands]] = weakref.WeakKeyDictionary()
 
-
+@once_per_graph
 def find_demands(graph: Graph, outputs: tuple[Demand, ...]) -> Demands:
     """Carries the demands on the outputs back through `graph`."""
-    known = _found.setdefault(graph, {})
-    if outputs not in known:
-        demands: Demands = defaultdict(lambda: Demand.NONE)
-        sums = residual_sums(graph)
+    demands: Demands = defaultdict(lambda: Demand.NONE)
+    sums = residual_sums(graph)
 
-        def add(atoms: Sequence[Any], more: Sequence[Demand]) -> None:
-            for atom, demand in zip(atoms, more, strict=True):
-                if isinstance(atom, Var):
-                    demands[atom] |= demand
+    def add(atoms: Sequence[Any], more: Sequence[Demand]) -> None:
+        for atom, demand in zip(atoms, more, strict=True):
+            if isinstance(atom, Var):
+                demands[atom] |= demand
 
-        add(graph.outputs, outputs)
-        for eqn in reversed(graph.steps):
-            for var in eqn.outvars:
-                if any(step.primitive.name == "reduce_sum" for step in graph.consumers(var)):
-                    demands[var] &= ~Demand.RESIDUAL  # it is normalised on its way to the sum
-            results = [demands[var] for var in eqn.outvars]
-            own = Demand.RESIDUAL if eqn in sums else Demand.NONE
-            if FULL_PRECISION_SCOPE in scopes(eqn):
-                own |= Demand.MAGNIFIED
-            operands = through_bodies(eqn, results)[0] if nested.bodies(eqn) else _through(eqn, results)
-            add(eqn.invars, [demand | own for demand in operands])
-        for var in filter(graph.producer, stream_terms(graph)):
-            demands[var] |= Demand.STREAM
-        known[outputs] = demands
-    return known[outputs]
+    add(graph.outputs, outputs)
+    for eqn in reversed(graph.steps):
+        for var in eqn.outvars:
+            if any(step.primitive.name == "reduce_sum" for step in graph.consumers(var)):
+                demands[var] &= ~Demand.RESIDUAL  # it is normalised on its way to the sum
+        results = [demands[var] for var in eqn.outvars]
+        own = Demand.RESIDUAL if not sums.isdisjoint(eqn.outvars) else Demand.NONE
+        if FULL_PRECISION_SCOPE in scopes(eqn):
+            own |= Demand.MAGNIFIED
+        operands = through_bodies(eqn, results)[0] if nested.bodies(eqn) else _through(eqn, results)
+        add(eqn.invars, [demand | own for demand in operands])
+    for var in filter(graph.producer, stream_terms(graph)):
+        demands[var] |= Demand.STREAM
+    return demands
 
 
 def through_bodies(eqn: Any, results: Sequence[Demand]) -> tuple[list[Demand], list[tuple[Demand, ...]]]:

@@ -1,6 +1,5 @@
 """What is known about where each value comes from."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ from jax.extend.core import Var
 from mpjax._transform.analysis import constants
 from mpjax._transform.analysis.demands import Demand, find_demands
 from mpjax._transform.ir import nested
-from mpjax._transform.ir.graph import Atom, Graph
+from mpjax._transform.ir.graph import Atom, Graph, once_per_graph
 from mpjax._transform.ir.primitives import ANNOTATIONS, LAYOUT, MOVES, is_elementwise, is_product, size
 
 _MAX_PATHS = 8
@@ -42,26 +41,21 @@ class Facts(dict[Var, Fact]):
         return Fact(constant=constants.stored(atom.val, atom.aval.dtype)) if hasattr(atom, "val") else self[atom]
 
 
-_found: weakref.WeakKeyDictionary[Graph, dict[tuple[Fact, ...], Facts]] = weakref.WeakKeyDictionary()
-
-
+@once_per_graph
 def find_facts(graph: Graph, inputs: tuple[Fact, ...]) -> Facts:
     """Carries the facts of the inputs through `graph`."""
-    known = _found.setdefault(graph, {})
-    if inputs not in known:
-        facts = Facts(zip(graph.inputs, inputs, strict=True))
-        facts.update(
-            {
-                var: Fact(constant=constants.stored(value, getattr(var.aval, "dtype", None)))
-                for var, value in graph.constants.items()
-            }
-        )
-        for eqn in graph.steps:
-            operands = [facts.of(atom) for atom in eqn.invars]
-            results = through_bodies(eqn, operands)[1] if nested.bodies(eqn) else _through(eqn, operands)
-            facts.update(zip(eqn.outvars, results, strict=True))
-        known[inputs] = facts
-    return known[inputs]
+    facts = Facts(zip(graph.inputs, inputs, strict=True))
+    facts.update(
+        {
+            var: Fact(constant=constants.stored(value, getattr(var.aval, "dtype", None)))
+            for var, value in graph.constants.items()
+        }
+    )
+    for eqn in graph.steps:
+        operands = [facts.of(atom) for atom in eqn.invars]
+        results = through_bodies(eqn, operands)[1] if nested.bodies(eqn) else _through(eqn, operands)
+        facts.update(zip(eqn.outvars, results, strict=True))
+    return facts
 
 
 def through_bodies(eqn: Any, operands: Sequence[Fact]) -> tuple[list[Fact], list[Fact]]:

@@ -5,14 +5,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from mpjax._transform.ir.graph import Atom, Graph, variables
+from mpjax._transform.ir.graph import Atom, Graph, once_per_graph, variables
 from mpjax._transform.ir.primitives import LAYOUT, count, is_product, size
 
 _MIN_ROW = 32
 
 
-def residual_sums(graph: Graph) -> set[Any]:
-    """The additions of two branches of equal size, as opposed to a bias or the terms of an activation function."""
+@once_per_graph
+def residual_sums(graph: Graph) -> set[Var]:
+    """The sums of two branches of equal size, as opposed to a bias or the terms of an activation function."""
     branch: dict[Var, Any] = {}  # the nearest product or sum upstream; an input is its own
     sums = set()
     for eqn in graph.steps:
@@ -20,12 +21,13 @@ def residual_sums(graph: Graph) -> set[Any]:
         largest = max(map(size, operands), default=0)
         branches = list(dict.fromkeys(branch.get(var, var) for var in operands if size(var) == largest))
         if eqn.primitive.name in ("add", "sub") and len(branches) > 1 and largest == size(eqn.outvars[0]):
-            sums.add(eqn)
+            sums.add(eqn.outvars[0])
         starts = len(branches) != 1 or is_product(eqn)
         branch.update(dict.fromkeys(eqn.outvars, eqn if starts else branches[0]))
     return sums
 
 
+@once_per_graph
 def norm_inputs(graph: Graph) -> dict[Var, tuple[int, ...]]:
     """The float32 values whose squares are summed, perhaps after centring, with the axes of that sum."""
     found = {}
@@ -45,19 +47,16 @@ def norm_inputs(graph: Graph) -> dict[Var, tuple[int, ...]]:
     return found
 
 
-def _reaches_root(graph: Graph, step: Any, largest: int, steps: int = 12) -> bool:
-    """Whether a square root soon follows, which tells a norm from a mean squared error."""
-    readers = [r for r in graph.consumers(step.outvars[0]) if r.outvars and size(r.outvars[0]) < largest]
-    return any(
-        r.primitive.name in ("rsqrt", "sqrt", "pow") or (steps and _reaches_root(graph, r, largest, steps - 1))
-        for r in readers
-    )
+def _reaches_root(graph: Graph, step: Any, largest: int) -> bool:
+    """Whether a square root follows, which tells a norm from a mean squared error."""
+    small = graph.downstream(step.outvars, lambda reader: all(size(x) < largest for x in reader.outvars))
+    return any(graph.producer(var, "rsqrt", "sqrt", "pow") for var in small)
 
 
 def stream_terms(graph: Graph) -> set[Var]:
     """The values that, with at most a bias, are added to a stream which is stored in float32 anyway."""
     stored, terms = norm_inputs(graph).keys() | graph.returned, set()
-    for step in residual_sums(graph):
+    for step in graph.producers(residual_sums(graph)):
         for var in variables(step.invars) if step.primitive.name == "add" and step.outvars[0] in stored else ():
             if (bias := graph.producer(var, "add")) and size(bias.invars[1]) < size(var) and graph.only_consumer(var):
                 var = bias.invars[0]

@@ -71,12 +71,12 @@ class _Mixed:
         if self.policy.compute == F32 or _creates_weights(unbind(fun)[1], *args[:1]):
             return self.policy.cast_to_output(_marked(fun, *args, **kwargs))
         call = Call(fun, args, kwargs)
-        program = plan_call(call, call.arrays, call.paths, self.policy, fuse=False)
+        program = plan_call(call, call.arrays, call.paths, self.policy)
         plan = program.plan
         warn_if_nothing_is_lowered(plan)
         warn_if_bfloat16_remains(plan)
         needs_scale = self.policy.half == jax.numpy.float16 and plan.rounds and not self.scaled
-        rounded = [e for e, d in plan.decisions.items() if d.rounding]
+        rounded = [decision for decision in plan.decisions if decision.rounding]
         rounded += [eqn for eqn, children in plan.children.items() if any(child.rounds for child in children)]
         if needs_scale and any(step_contents(eqn).backward for eqn in rounded):
             scaling.refuse("autocast: a function that computes gradients, such as a whole train step,")

@@ -71,7 +71,7 @@ def value_and_grad(
                 checkpoint_name(others, AUXILIARY)
             )
 
-        program = plan_call(pair, call.arrays, call.paths, settled, fuse=True)
+        program = plan_call(pair, call.arrays, call.paths, settled)
         warn_if_nothing_is_lowered(program.plan)
         warn_if_bfloat16_remains(program.plan)
         templates = []

@@ -18,7 +18,8 @@ from mpjax._transform.emit import emit
 from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import Graph
 from mpjax._transform.ir.primitives import flops
-from mpjax._transform.pipeline import Plan, Site, make_plan
+from mpjax._transform.pipeline import check_switches, make_plan
+from mpjax._transform.rules.plan import Plan, Site
 from mpjax._transform.rules.precision import AUTOCAST_SCOPE, Reason
 
 # Below this many operations a float32 product is not worth a warning.
@@ -53,7 +54,6 @@ def plan_call(
     paths: Sequence[str],
     policy: Policy,
     *,
-    fuse: bool,
     named: bool = False,
     observer: Callable[..., Sequence[Any]] | None = None,
 ) -> Program:
@@ -64,10 +64,10 @@ def plan_call(
         arrays: Its arguments; only their types are used.
         paths: The name of each, for `keep`.
         policy: The policy.
-        fuse: Whether to fuse kernels, unless the policy says.
         named: Whether decisions carry their scopes and paths even if `keep` is empty.
         observer: Runs each step; see `Site`.
     """
+    check_switches(policy)
     templates, demands = list[Template](), list[Demand]()
 
     def traced(*arrays: Any) -> Sequence[Any]:
@@ -90,7 +90,6 @@ def plan_call(
 
     named = named or bool(policy.keep)
     inputs = [Fact()] * len(tracers) + [Fact(paths=frozenset([path] if named and path else [])) for path in paths]
-    policy = dataclasses.replace(policy, fuse=fuse if policy.fuse is None else policy.fuse)
     frozen = Reason.OFF if policy.compute == F32 else None
     is_loss = [atom.aval.shape for atom, demand in zip(graph.outputs, demands) if demand is Demand.OUTPUT] == [()]
     site = Site(policy, tuple(inputs), tuple(demands), "" if named else None, frozen, is_loss=is_loss)

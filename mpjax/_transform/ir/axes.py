@@ -9,11 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._transform.ir.graph import Atom, Graph, Step
+from mpjax._transform.ir.match import Mismatch
 from mpjax._transform.ir.primitives import ANNOTATIONS, size
-
-
-class Mismatch(Exception):
-    """The program is not the pattern. The message says why, for reports."""
 
 
 @dataclasses.dataclass(eq=False)

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import heapq
+import types
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,27 +18,41 @@ from jax.extend.core import Literal, Primitive, Var
 from mpjax._base.internals import has_side_effects
 
 Atom = Any  # a Var or a Literal
-Step = Any  # a JaxprEqn or a Rewrite
+Step = Any  # a JaxprEqn, a Rewrite, or a product with its rounding
+
+T = TypeVar("T")
 
 REWRITE = Primitive("rewrite")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rewrite:
-    """A function that stands in a graph for the equations which computed `outvars`."""
+    """A function that stands in a graph for the steps which computed `outvars`.
+
+    Attributes:
+        detail: What was recognised, for reports.
+        rule: The name of the rule that made it.
+        replaced: The steps from `invars` to `outvars` that it stands for, which are its reference.
+    """
 
     apply: Callable[..., Sequence[Any]]
     invars: Sequence[Atom]
     outvars: Sequence[Atom]
     source_info: Any
     ctx: Any
+    detail: str = ""
+    rule: str = ""
+    replaced: Sequence[Step] = ()
     primitive = REWRITE
+    params = types.MappingProxyType[str, Any]({})
     effects = ()
 
     @classmethod
-    def of(cls, step: Step, apply: Callable[..., Sequence[Any]], invars: Sequence[Atom] | None = None) -> "Rewrite":
+    def of(
+        cls, step: Step, apply: Callable[..., Sequence[Any]], invars: Sequence[Atom] | None = None, detail: str = ""
+    ) -> "Rewrite":
         """In the place of `step`, and by default on its operands."""
-        return cls(apply, step.invars if invars is None else invars, step.outvars, step.source_info, step.ctx)
+        return cls(apply, step.invars if invars is None else invars, step.outvars, step.source_info, step.ctx, detail)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,6 +77,10 @@ class Graph:
         return found
 
     @functools.cached_property
+    def _positions(self) -> dict[Step, int]:
+        return {step: i for i, step in enumerate(self.steps)}
+
+    @functools.cached_property
     def returned(self) -> frozenset[Var]:
         """The variables among the outputs."""
         return frozenset(variables(self.outputs))
@@ -79,6 +99,18 @@ class Graph:
         steps = self.consumers(var)
         return steps[0] if len(steps) == 1 and var not in self.returned else None
 
+    def upstream(self, start: Iterable[Atom], passes: Callable[[Var], Any] = bool) -> dict[Var, None]:
+        """`start` and what it is computed from, nearest first. The search goes on only where `passes` holds."""
+        return _reached(start, lambda var: step.invars if (step := self.producer(var)) and passes(var) else ())
+
+    def downstream(self, start: Iterable[Atom], passes: Callable[[Step], Any] = bool) -> dict[Var, None]:
+        """`start` and what is computed from it by steps for which `passes` holds, nearest first."""
+        return _reached(start, lambda var: [x for step in self.consumers(var) if passes(step) for x in step.outvars])
+
+    def producers(self, values: Iterable[Var]) -> list[Step]:
+        """The steps that compute `values`, in the order in which they run."""
+        return sorted(set(filter(None, map(self.producer, values))), key=self._positions.__getitem__)
+
     def pruned(self) -> "Graph":
         """Without the steps that neither an output nor an effect needs."""
         live, steps = set(self.returned), []
@@ -88,13 +120,45 @@ class Graph:
                 live.update(variables(step.invars))
         return dataclasses.replace(self, steps=steps[::-1])
 
-    def rewritten(self, rewrites: Iterable[Rewrite]) -> "Graph":
-        """With each rewrite in place of the producers of its results, and what that leaves unused removed."""
-        replacement = {var: rewrite for rewrite in rewrites for var in rewrite.outvars}
+    def rewritten(self, new: Iterable[Step]) -> "Graph":
+        """With each new step in place of the producers of its results, and what that leaves unused removed."""
+        replacement = {var: step for step in new for var in step.outvars}
         if not replacement:
             return self
-        steps = dict.fromkeys(replacement.get(step.outvars[0], step) if step.outvars else step for step in self.steps)
+        steps = dict[Step, None]()
+        for step in self.steps:
+            if step.outvars and step.outvars[0] in replacement:
+                step = replacement[step.outvars[0]]
+                steps.update(
+                    {replacement[x]: None for x in variables(step.invars) if x in replacement and not self.producer(x)}
+                )
+            steps[step] = None
         return dataclasses.replace(self, steps=_in_order(list(steps))).pruned()
+
+
+def once_per_graph(analysis: Callable[..., T]) -> Callable[..., T]:
+    """Remembers `analysis(graph, *args)` for as long as the graph lives."""
+    found = weakref.WeakKeyDictionary[Graph, dict[Any, T]]()
+
+    @functools.wraps(analysis)
+    def remembered(graph: Graph, *args: Any) -> T:
+        known = found.setdefault(graph, {})
+        if args not in known:
+            known[args] = analysis(graph, *args)
+        return known[args]
+
+    return remembered
+
+
+def _reached(start: Iterable[Atom], neighbours: Callable[[Var], Iterable[Atom]]) -> dict[Var, None]:
+    found = dict.fromkeys(variables(start))
+    pending = list(found)
+    for var in pending:
+        for other in variables(neighbours(var)):
+            if other not in found:
+                found[other] = None
+                pending.append(other)
+    return found
 
 
 def _in_order(steps: list[Step]) -> list[Step]:

@@ -1,4 +1,4 @@
-"""Recognises patterns that have a better kernel. Each finder matches one pattern, or says why it does not."""
+"""Applies rules to a graph, and records those that nearly matched."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,82 +7,79 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
-from mpjax._transform.analysis.facts import Facts
-from mpjax._transform.ir.axes import Mismatch
-from mpjax._transform.ir.graph import Graph, Rewrite, Step
-from mpjax._transform.rules.attention import pattern as attention_pattern
-from mpjax._transform.rules.loss import pattern as loss_pattern
-from mpjax._transform.rules.precision import Decision
-
-# Each has `candidates(graph, decisions)`, giving (step, products) pairs, and `match(graph, facts, decisions, step)`,
-# giving a rewrite, the products that it replaces and a description. If two matches may claim one step, as the losses
-# in one sum do, it sets `OVERLAPS`, and each is sought in the graph that the last one left.
-_PATTERNS = {"attention": attention_pattern, "cross-entropy": loss_pattern}
-
-
-class Fusion(NamedTuple):
-    """A kernel in the place of some products."""
-
-    kernel: str
-    detail: str
-    products: Sequence[Step]
-    rewrite: Rewrite
+from mpjax._transform.ir.graph import Graph, Rewrite, Step, variables
+from mpjax._transform.ir.match import Mismatch
+from mpjax._transform.ir.primitives import is_product
+from mpjax._transform.rules.rule import Context, Rule
 
 
 class Miss(NamedTuple):
-    """Products that nearly matched a kernel, and why they did not."""
+    """A rule that did not apply, why, and the step that it was tried on."""
 
-    kernel: str
+    rule: str
     why: str
-    products: Sequence[Step]
+    step: Step
 
 
-def fuse(
-    graph: Graph, facts: Facts, decisions: dict[Step, Decision], *, enabled: bool
-) -> tuple[Graph, list[Fusion], list[Miss]]:
-    """The graph with kernels in place, those kernels, and the near misses."""
-    fusions: list[Fusion] = []
+def apply_rules(context: Context, rules: Sequence[Rule]) -> tuple[Graph, list[Miss]]:
+    """The graph after each rule in turn, and the near misses."""
     misses: list[Miss] = []
-    for kernel, pattern in _PATTERNS.items():
-        candidates = list(pattern.candidates(graph, decisions))
-        for group in [[candidate] for candidate in candidates] if pattern.OVERLAPS else [candidates]:
-            found: list[Fusion] = []
-            for step, products in group:
+    for rule in rules:
+        is_off = context.policy.disables(rule.name) or (rule.is_kernel and context.policy.fuse is False)
+        if is_off and not rule.is_kernel:
+            continue
+        anchors = [s for s in context.graph.steps if rule.anchors is None or s.primitive.name in rule.anchors]
+        for group in [[step] for step in anchors] if rule.overlaps else [anchors]:
+            found = {}
+            for step in group:
                 try:
-                    if not enabled:
-                        raise Mismatch("fused kernels are off; Policy(fuse=True) turns them on")
-                    rewrite, products, detail = pattern.match(graph, facts, decisions, step)
-                    found.append(Fusion(kernel, detail, products, _on_any_mesh(rewrite)))
+                    if steps := rule.match(context, step):
+                        if is_off:
+                            raise Mismatch("the policy turns it off")
+                        found[step] = [_stamped(rule, context.graph, new) for new in steps]
                 except Mismatch as why:
-                    misses.append(Miss(kernel, str(why), products))
+                    misses.append(Miss(rule.name, str(why), step))
                 except InconclusiveDimensionOperation:
-                    misses.append(Miss(kernel, "its shapes are symbolic", products))
-            graph, placed = _place(graph, found)
-            fusions += placed
-            misses += [
-                Miss(kernel, "its intermediate values are used elsewhere", f.products) for f in found if f not in placed
-            ]
-    return graph, fusions, misses
+                    misses.append(Miss(rule.name, "its shapes are symbolic", step))
+            if found:
+                graph, refused = _place(context.graph, found)
+                context = dataclasses.replace(context, graph=graph)
+                misses += [Miss(rule.name, "its intermediate values are used elsewhere", step) for step in refused]
+    return context.graph, misses
 
 
-def _place(graph: Graph, found: Sequence[Fusion]) -> tuple[Graph, list[Fusion]]:
-    """A product that outlives its kernel has other readers, and would be computed twice, so that kernel is left out."""
-    fused = graph.rewritten(fusion.rewrite for fusion in found)
-    alive = set(fused.steps)
-    clean = [fusion for fusion in found if alive.isdisjoint(fusion.products)]
-    return fused if len(clean) == len(found) else graph.rewritten(fusion.rewrite for fusion in clean), clean
+def _stamped(rule: Rule, graph: Graph, step: Step) -> Step:
+    """A rewrite with its rule's name, and the steps that it stands for."""
+    if not isinstance(step, Rewrite):
+        return step
+    operands = set(variables(step.invars))
+    replaced = graph.producers(graph.upstream(step.outvars, lambda var: var not in operands).keys() - operands)
+    apply = _on_any_mesh(step) if rule.is_kernel else step.apply
+    return dataclasses.replace(step, apply=apply, rule=rule.name, replaced=replaced)
 
 
-def _on_any_mesh(rewrite: Rewrite) -> Rewrite:
+def _place(graph: Graph, found: dict[Step, list[Step]]) -> tuple[Graph, list[Step]]:
+    """A product that outlives its rewrite has other readers and would be computed twice, so that one is refused."""
+    placed = graph.rewritten(step for steps in found.values() for step in steps)
+    alive = set(filter(is_product, placed.steps))
+    refused = [
+        anchor
+        for anchor, steps in found.items()
+        if any(isinstance(step, Rewrite) and not alive.isdisjoint(step.replaced) for step in steps)
+    ]
+    if refused:
+        placed = graph.rewritten(step for anchor, steps in found.items() if anchor not in refused for step in steps)
+    return placed, refused
+
+
+def _on_any_mesh(rewrite: Rewrite) -> Any:
     """Kernels reshape freely, which explicit mesh axes forbid, so inside them XLA places the arrays."""
+    mesh = rewrite.outvars[0].aval.sharding.mesh
 
     def apply(*args: Any) -> Sequence[Any]:
-        mesh = rewrite.outvars[0].aval.sharding.mesh
-        if not mesh.explicit_axes:
-            return rewrite.apply(*args)
         shardings = [var.aval.sharding.spec for var in rewrite.outvars]
         with jax.sharding.use_abstract_mesh(mesh):
             run = jax.sharding.auto_axes(jax.jit(lambda *args: list(rewrite.apply(*args))), axes=mesh.explicit_axes)
             return run(*map(jax.numpy.asarray, args), out_sharding=shardings)
 
-    return dataclasses.replace(rewrite, apply=apply)
+    return apply if mesh.explicit_axes else rewrite.apply

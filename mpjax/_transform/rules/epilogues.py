@@ -1,93 +1,129 @@
-"""Finds the biases, activations and sums that can run inside the product before them."""
+"""Biases, activations and sums that run in half, inside the product before them.
+
+Only a product with a half result has one, so nothing that needs float32 lies downstream.
+"""
 
 import functools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpjax._base.dtypes import F32
 from mpjax._base.internals import is_relu
-from mpjax._transform.analysis.facts import Facts
-from mpjax._transform.ir.graph import Atom, Graph, Step, evaluate
-from mpjax._transform.ir.primitives import size
+from mpjax._transform.analysis.streams import norm_inputs
+from mpjax._transform.ir.graph import Atom, Rewrite, Step, as_written, evaluate
+from mpjax._transform.ir.match import matches
+from mpjax._transform.ir.primitives import ELEMENTWISE, LAYOUT, MOVES, size
 from mpjax._transform.ops import epilogues as operations
-from mpjax._transform.ops.rounding import Rounding
+from mpjax._transform.ops import halves
 from mpjax._transform.rules.activations import find_activation, is_tanh_gelu
+from mpjax._transform.rules.precision import rounding_of
+from mpjax._transform.rules.rule import Context, Rule
 
-Replacement = tuple[Callable[..., Any], Sequence[Atom]]
+# After any other step XLA would store a costly part of the derivative, to spare the bias's gradient repeating it.
+_CHEAP_TO_TRANSPOSE = LAYOUT | MOVES | {"add", "mul"}
 
 
-class Epilogues:
-    """The epilogues of one graph. Each method takes a step that may end one, and gives a function with its operands.
+def widening(step: Step, fun: Callable[..., Any], operands: Sequence[Atom] | None = None) -> list[Step]:
+    """`fun` in the place of a float32 step, whatever type it returns."""
+    return [Rewrite.of(step, lambda *args: [fun(*args).astype(F32)], operands)]
 
-    Only a product with a half result has one, so nothing that needs float32 lies downstream.
-    """
 
-    def __init__(
-        self, graph: Graph, facts: Facts, rounded: Mapping[Step, Rounding], half: Any, normalised: Container[Atom]
-    ) -> None:
-        self._graph, self._facts, self._rounded, self._half = graph, facts, rounded, half
-        self._normalised = normalised
+def _activation(context: Context, step: Step) -> Sequence[Step]:
+    graph, half = context.graph, context.half
+    readers = graph.consumers(step.outvars[0])
+    if not all(rounding_of(reader) and reader.primitive.name == "dot_general" for reader in readers):
+        return ()
+    if not context.is_inner_activation(step.outvars[0]):
+        return ()
+    activation = find_activation(graph, step, lambda atom: bool(_dense(context, atom)))
+    if activation is None:
+        return ()
+    (product, *bias), scalars = _dense(context, activation.inputs[0]), activation.inputs[1:]
+    activate: Callable[..., Any]
+    if len(activation.steps) == 1 and is_relu(step):
+        activate = operations.relu
+    elif is_tanh_gelu(activation, context.facts):
+        activate, scalars = operations.gelu, ()
+    elif bias:
+        activate = functools.partial(operations.activated, lambda *args: evaluate(activation, args)[0])
+    else:
+        return ()
 
-    def activation(self, step: Step) -> Replacement | None:
-        """An activation between two matmuls, with the bias before it."""
-        readers = self._graph.consumers(step.outvars[0])
-        if not all(reader in self._rounded and reader.primitive.name == "dot_general" for reader in readers):
-            return None
-        activation = find_activation(self._graph, step, lambda atom: bool(self._dense(atom)))
-        if activation is None:
-            return None
-        (product, *bias), scalars = self._dense(activation.inputs[0]), activation.inputs[1:]
-        activate: Callable[..., Any]
-        if len(activation.steps) == 1 and is_relu(step):
-            activate = operations.relu
-        elif is_tanh_gelu(activation, self._facts):
-            activate, scalars = operations.gelu, ()
-        elif bias:
-            activate = functools.partial(operations.activated, lambda *args: evaluate(activation, args)[0])
-        else:
-            return None
+    def run(x: Any, *rest: Any) -> Any:
+        x = operations.biased(half, x, rest[0]) if bias else x.astype(half)
+        return activate(x, *rest[len(bias) :])
 
-        def run(x: Any, *rest: Any) -> Any:
-            x = operations.biased(self._half, x, rest[0]) if bias else x.astype(self._half)
-            return activate(x, *rest[len(bias) :])
+    return widening(step, run, [product, *bias, *scalars])
 
-        return run, [product, *bias, *scalars]
 
-    def convolution_sum(self, step: Step) -> Replacement | None:
-        """A convolution plus another branch, such as a skip connection or a U-Net's time embedding.
+def _convolution_sum(context: Context, step: Step) -> Sequence[Step]:
+    """The sum must go on to a norm or only to products. Rounding would swallow the small steps of another stream."""
+    result = step.outvars[0]
+    only_multiplied = all(map(rounding_of, context.graph.consumers(result)))
+    if not context.is_inner_activation(result) or not (only_multiplied or _is_normalised(context, result)):
+        return ()
+    for found in matches(context.graph, result, ("add", "own", "other")):
+        parts = _biased(context, found["own"], "conv_general_dilated")
+        if parts and size(found["own"]) == size(result) and context.facts.of(found["other"]).activation:
+            return widening(step, functools.partial(operations.summed, context.half), [*parts, found["other"]])
+    return ()
 
-        The sum must go on to a norm, or only to products: in a stream of many small steps rounding would swallow them.
-        """
-        result = step.outvars[0]
-        only_multiplied = all(reader in self._rounded for reader in self._graph.consumers(result))
-        if step.primitive.name != "add" or not (only_multiplied or self._is_normalised(result)):
-            return None
-        for own, other in (step.invars, step.invars[::-1]):
-            parts = self._biased(own, "conv_general_dilated")
-            if parts and size(own) == size(result) and self._facts.of(other).activation:
-                return functools.partial(operations.summed, self._half), [*parts, other]
-        return None
 
-    def _is_normalised(self, var: Atom) -> bool:
-        onward = [r.outvars[0] for r in self._graph.consumers(var) if r.primitive.name in ("reshape", "concatenate")]
-        return var in self._normalised or any(map(self._is_normalised, onward))
+def _bias(context: Context, step: Step) -> Sequence[Step]:
+    graph, half, result = context.graph, context.half, step.outvars[0]
+    for found in matches(graph, result, ("add", "x", "bias")) if context.is_inner_activation(result) else ():
+        operands, rounding = (found["x"], found["bias"]), rounding_of(graph.producer(found["x"]))
+        if not (rounding and rounding.result == half and size(found["bias"]) < size(result)):
+            continue
+        readers = graph.consumers(result)
+        is_attended = all(getattr(r, "rule", "") == "attention" and result not in r.invars[3:] for r in readers)
+        if is_attended and is_row(found["bias"], result):
+            return widening(step, functools.partial(operations.biased, half), operands)
+        if len(readers) == 1 and readers[0].primitive.name in _CHEAP_TO_TRANSPOSE and size(found["x"]) == size(result):
+            return widening(step, functools.partial(halves.plus_bias, half), operands)
+        return with_half_cotangent(context, step)
+    return ()
 
-    def _dense(self, atom: Atom) -> Sequence[Atom]:
-        parts = self._biased(atom, "dot_general")
-        return parts if all(is_row(bias, atom) for bias in parts[1:]) else ()
 
-    def _biased(self, atom: Atom, product: str) -> Sequence[Atom]:
-        """The half result of such a product and perhaps a bias, if `atom` is that; else nothing."""
-        biasing = self._graph.producer(atom, "add")
-        x, *bias = parts = biasing.invars if biasing else [atom]
-        rounding = self._rounded.get(self._graph.producer(x, product))
-        if not rounding or rounding.result != self._half or rounding.fp8:
-            return ()
-        if (x.aval.dtype, x.aval.shape) != (F32, atom.aval.shape):
-            return ()
-        return parts if not bias or (self._graph.only_consumer(x) and size(bias[0]) < size(x)) else ()
+def with_half_cotangent(context: Context, step: Step) -> list[Step]:
+    """`step` as it is written, with the cotangent of its result stored in half."""
+    half = context.half
+    return widening(step, lambda *args: halves.half_cotangent(half, as_written(step, args)[0]))
+
+
+def _is_normalised(context: Context, var: Atom) -> bool:
+    readers = context.graph.consumers(var)
+    onward = [r.outvars[0] for r in readers if r.primitive.name in ("reshape", "concatenate")]
+    return var in norm_inputs(context.written) or any(_is_normalised(context, x) for x in onward)
+
+
+def _dense(context: Context, atom: Atom) -> Sequence[Atom]:
+    parts = _biased(context, atom, "dot_general")
+    return parts if all(is_row(bias, atom) for bias in parts[1:]) else ()
+
+
+def _biased(context: Context, atom: Atom, product: str) -> Sequence[Atom]:
+    """The half result of such a product and perhaps a bias, if `atom` is that; else nothing."""
+    graph = context.graph
+    for x, *bias in [[atom], *([found["x"], found["bias"]] for found in matches(graph, atom, ("add", "x", "bias")))]:
+        rounding = rounding_of(graph.producer(x, product))
+        is_half = rounding and rounding.result == context.half and not rounding.fp8
+        is_whole = (x.aval.dtype, x.aval.shape) == (F32, atom.aval.shape)
+        if is_half and is_whole and (not bias or (graph.only_consumer(x) and size(bias[0]) < size(x))):
+            return x, *bias
+    return ()
 
 
 def is_row(bias: Atom, result: Atom) -> bool:
     """Whether `bias` spans exactly the last axes of `result`, on a mesh that lets them be merged."""
     return operations.spans_rows(bias.aval.shape, result.aval.shape) and not any(result.aval.sharding.spec)
+
+
+ACTIVATION = Rule(
+    "activation",
+    "an activation between two matmuls reads its biased input in half",
+    ELEMENTWISE | {"copy", "custom_jvp_call", "jit"},
+    _activation,
+)
+CONVOLUTION_SUM = Rule("convolution sum", "a branch is added inside a convolution, in half", {"add"}, _convolution_sum)
+BIAS = Rule("bias", "the cotangent of a biased product is stored in half", {"add"}, _bias)

@@ -13,7 +13,8 @@ from mpjax._transform.ir.axes import only_moves_axes
 from mpjax._transform.ir.graph import Graph, Rewrite, Step, evaluate, variables
 from mpjax._transform.ir.subsets import pick
 from mpjax._transform.ops.halves import with_slope
-from mpjax._transform.pipeline import Plan
+from mpjax._transform.rules.plan import Plan
+from mpjax._transform.rules.precision import rounding_of
 
 
 def hoisted_scan(eqn: Step, plan: Plan, emit: Callable[..., Any], args: Sequence[Any]) -> list[Any] | None:
@@ -61,10 +62,7 @@ def _joined_weights(graph: Graph, fixed: int) -> Graph:
 
 def _is_only_rounded(plan: Plan, var: Var) -> bool:
     def rounds(step: Step) -> bool:
-        decision = plan.decisions.get(step)
-        return (
-            bool(decision.rounding) if decision else only_moves_axes(step) and _is_only_rounded(plan, step.outvars[0])
-        )
+        return bool(rounding_of(step)) or (only_moves_axes(step) and _is_only_rounded(plan, step.outvars[0]))
 
     readers = plan.graph.consumers(var)
     return (

@@ -7,15 +7,30 @@ transpose is elementwise, so XLA fuses it. Values and gradients are the same, ti
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from mpjax._transform.ir.graph import Step
+from mpjax._transform.ir.primitives import size
+from mpjax._transform.ops.halves import half_cotangent
+from mpjax._transform.rules.copies import is_convolved
+from mpjax._transform.rules.epilogues import widening
+from mpjax._transform.rules.rule import Context, Rule
 
 _MAX_WINDOW = 9
+
+
+def _match(context: Context, step: Step) -> Sequence[Step]:
+    result, half = step.outvars[0], context.half
+    applies = size(result) and context.is_inner_activation(result) and is_convolved(context.graph, result)
+    pool = indexed_max_pool(step) if applies else None
+    return widening(step, lambda x: half_cotangent(half, pool(half_cotangent(half, x)))) if pool else ()
+
+
+MAX_POOL = Rule("max pool", "a max pool stores indices, and its cotangents in half", {"reduce_window_max"}, _match)
 
 
 def indexed_max_pool(step: Step) -> Callable[[Any], jax.Array] | None:

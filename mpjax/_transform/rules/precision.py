@@ -18,7 +18,7 @@ from mpjax._transform.ir.primitives import depth, dot_dimensions
 from mpjax._transform.ops import fp8
 from mpjax._transform.ops.rounding import Rounding
 
-AUTOCAST_SCOPE = "autocast"
+AUTOCAST_SCOPE = "mpjax.autocast"
 
 _HALVES = (jnp.bfloat16, jnp.float16)
 _TINY_DEPTH = 4
@@ -45,7 +45,7 @@ class Reason(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Decision:
-    """What becomes of one product.
+    """A product and what becomes of it. It stands in a graph in the place of its equation.
 
     Attributes:
         eqn: The product.
@@ -62,6 +62,24 @@ class Decision:
     scope: str
     paths: tuple[str, ...]
     kept_by: frozenset[str]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.eqn, name)
+
+    def replace(self, **changes: Any) -> "Decision":
+        """The same decision about a changed equation."""
+        return dataclasses.replace(self, eqn=self.eqn.replace(**changes))
+
+
+def rounding_of(step: Any) -> Rounding | None:
+    """How `step` rounds, if it is a product that does."""
+    return step.rounding if isinstance(step, Decision) else None
+
+
+def decisions_in(step: Any) -> list[Decision]:
+    """The products that `step` is, or stands for as a rewrite."""
+    inner = [decision for replaced in getattr(step, "replaced", ()) for decision in decisions_in(replaced)]
+    return [step] if isinstance(step, Decision) else inner
 
 
 def frozen_by_scope(eqn: Any) -> Reason | None:

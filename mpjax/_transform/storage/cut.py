@@ -1,6 +1,6 @@
 """Chooses which forward values to save, as a minimum cut between what is costly to compute and what is needed."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
 
 import numpy as np
 from jax.extend.core import Var
@@ -37,7 +37,7 @@ def choose_saved(
     free |= invariant
 
     # Each value is an edge from its node 2i to 2i + 1, which costs its bytes to cut.
-    reached = _upstream(graph, needed, lambda var: var not in free and graph.producer(var) in cheap)
+    reached = graph.upstream(needed, lambda var: var not in free and graph.producer(var) in cheap)
     node = {var: 2 * i for i, var in enumerate(reached, start=1)}
     costs = np.array(
         [0 if var in free else _bytes(var) * (_PACKED if var in packable else 1) for var in reached], dtype=float
@@ -53,7 +53,7 @@ def choose_saved(
             edges[_SOURCE, node[var]] = _UNCUTTABLE
     late = _sink_side(edges, 2 * len(reached) + 2)
 
-    used = _upstream(graph, needed, lambda var: node[var] in late)
+    used = graph.upstream(needed, lambda var: node[var] in late)
     rebuilt = {graph.producer(var) for var in used if node[var] in late}
     saved = [var for var in used if graph.producer(var) not in rebuilt and var not in graph.constants]
     return saved, [step for step in graph.steps if step in rebuilt]
@@ -66,25 +66,13 @@ def _cheap_steps(graph: Graph) -> set[Step]:
     cheap, summed = set(), set()
     for step in graph.steps:
         follows_sum = any(var in summed and size(var) == size(step.outvars[0]) for var in variables(step.invars))
+        is_sum = not sums.isdisjoint(step.outvars)
         fusible = step.primitive.name in FUSIBLE or is_elementwise(step)
-        if fusible and not step.effects and not (step in sums and follows_sum):
+        if fusible and not step.effects and not (is_sum and follows_sum):
             cheap.add(step)
-            if step in sums or follows_sum:
+            if is_sum or follows_sum:
                 summed.update(step.outvars)
     return cheap
-
-
-def _upstream(graph: Graph, start: Sequence[Var], passes: Callable[[Var], bool]) -> list[Var]:
-    """`start` and the operands of its producers, and so on through the values for which `passes` holds."""
-    found = dict.fromkeys(start)
-    pending = list(found)
-    while pending:
-        var = pending.pop()
-        if passes(var) and (step := graph.producer(var)):
-            operands = [v for v in dict.fromkeys(variables(step.invars)) if v not in found]
-            found.update(dict.fromkeys(operands))
-            pending.extend(operands)
-    return list(found)
 
 
 def _bytes(var: Var) -> int:

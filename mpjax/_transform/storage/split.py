@@ -18,7 +18,7 @@ from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import Graph, evaluate, variables
 from mpjax._transform.ir.subsets import of_some, pick, put
 from mpjax._transform.ops.epilogues import apart_from_matmul
-from mpjax._transform.pipeline import Site
+from mpjax._transform.rules.plan import Site
 from mpjax._transform.rules.precision import frozen_by_scope
 from mpjax._transform.storage import packing
 from mpjax._transform.storage.cut import choose_saved

@@ -9,9 +9,10 @@ from mpjax._base.dtypes import F32
 from mpjax._transform.analysis.constants import value_of
 from mpjax._transform.analysis.facts import Facts
 from mpjax._transform.ir import axes
-from mpjax._transform.ir.axes import Axis, Mismatch, View, leaves
+from mpjax._transform.ir.axes import Axis, View, leaves
 from mpjax._transform.ir.formula import Builder, portable
 from mpjax._transform.ir.graph import Atom, Graph, Step
+from mpjax._transform.ir.match import Mismatch
 from mpjax._transform.ir.primitives import ELEMENTWISE, size
 from mpjax._transform.rules.attention.masks import Term
 

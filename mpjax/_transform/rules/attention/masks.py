@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._transform.analysis import constants
-from mpjax._transform.ir.axes import Mismatch
 from mpjax._transform.ir.formula import Formula
+from mpjax._transform.ir.match import Mismatch
 
 # An offset this large hides a key. In a row that holds nothing else, float32 rounds the scores away beside it.
 SWAMPS = 1e7

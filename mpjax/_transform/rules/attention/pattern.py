@@ -1,15 +1,15 @@
 """Recognises scaled dot-product attention by its data flow: a dot, scales and masks, a softmax, a dot."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from mpjax._base.dtypes import F32
-from mpjax._transform.analysis.facts import Facts
 from mpjax._transform.ir import axes
-from mpjax._transform.ir.axes import Axis, Layout, Mismatch, View, extent, leaves
+from mpjax._transform.ir.axes import Axis, Layout, View, extent, leaves
 from mpjax._transform.ir.formula import Builder, Formula
 from mpjax._transform.ir.graph import Graph, Rewrite, Step
+from mpjax._transform.ir.match import Mismatch
 from mpjax._transform.ir.primitives import FUSIBLE, size
 from mpjax._transform.ops.attention import cudnn
 from mpjax._transform.rules.attention import blocked, fused, masks
@@ -26,37 +26,15 @@ from mpjax._transform.rules.attention.chain import (
     without_scale,
 )
 from mpjax._transform.rules.attention.masks import Term
-from mpjax._transform.rules.precision import Decision
-
-OVERLAPS = False
+from mpjax._transform.rules.rule import Context, Rule
 
 
-def candidates(graph: Graph, decisions: dict[Step, Decision]) -> Iterator[tuple[Step, Sequence[Step]]]:
-    """The divisions that normalise exponentials between two dots, before the second dot or after it."""
-    for step in graph.steps:
-        if step.primitive.name == "div" and (exp := exponential(graph, step)):
-            first = _nearest_dot(exp, lambda s: [graph.producer(x) for x in s.invars if size(x) == size(s.outvars[0])])
-            second = _nearest_dot(exp, lambda s: graph.consumers(s.outvars[0]))
-            if first in decisions and second in decisions:
-                yield step, (first, second)
-
-
-def _nearest_dot(start: Step, neighbours: Any) -> Step | None:
-    steps = [start]
-    for step in steps:
-        if step.primitive.name == "dot_general":
-            return step
-        if step.primitive.name in FUSIBLE and len(steps) < 100:
-            steps.extend(s for s in neighbours(step) if s is not None and s.outvars and s not in steps)
-    return None
-
-
-def match(
-    graph: Graph, facts: Facts, decisions: dict[Step, Decision], division: Step
-) -> tuple[Rewrite, Sequence[Step], str]:
+def _match(context: Context, division: Step) -> Sequence[Step]:
     """The fused form of the attention around a softmax."""
+    graph, facts = context.graph, context.facts
     exp = exponential(graph, division)
-    assert exp is not None
+    if exp is None or not _is_between_dots(graph, exp):
+        return ()
     exponentials = Operand(exp.outvars[0], axes.fresh(exp.outvars[0].aval.shape))
     numerator, total = division.invars
     divides_late = numerator is not exponentials.atom
@@ -79,8 +57,8 @@ def match(
     if not shared and extent(depth) != extent(width):  # a gate between two weights, whose gradients stay float32
         raise Mismatch("its keys and values differ in size, and it has neither heads nor a batch")
     for dot in (first, second):
-        if decisions[dot].rounding is None:
-            raise Mismatch(f"one of its products stays as written: {decisions[dot].reason.value}")
+        if dot.rounding is None:
+            raise Mismatch(f"one of its products stays as written: {dot.reason.value}")
         if dot.outvars[0].aval.dtype != F32:
             raise Mismatch("the program casts its results itself")
 
@@ -105,9 +83,22 @@ def match(
     known = [facts.of(atom).constant for atom in extra]
     sizes = extent(length), extent(keys_axis), max(extent(depth), extent(width))
     kernel, spec, detail = _choose_kernel(formula, on_scores, on_weights, known, sizes)
-    apply = functools.partial(kernel, layouts, spec, decisions[first].rounding.half)  # type: ignore[union-attr]
-    rewrite = Rewrite.of(division if divides_late else second, apply, [query.atom, key.atom, value.atom, *extra])
-    return rewrite, (first, second), detail + (f", {extent(group)} queries a key" if extent(group) > 1 else "")
+    apply = functools.partial(kernel, layouts, spec, context.half)
+    detail += f", {extent(group)} queries a key" if extent(group) > 1 else ""
+    return [Rewrite.of(division if divides_late else second, apply, [query.atom, key.atom, value.atom, *extra], detail)]
+
+
+ATTENTION = Rule("attention", "attention runs as one kernel", {"div"}, _match, is_kernel=True)
+
+
+def _is_between_dots(graph: Graph, step: Step) -> bool:
+    before = graph.upstream(
+        step.invars, lambda var: graph.producer(var, *FUSIBLE) and size(var) == size(step.outvars[0])
+    )
+    after = graph.downstream(step.outvars, lambda reader: reader.primitive.name in FUSIBLE)
+    return any(graph.producer(var, "dot_general") for var in before) and any(
+        reader.primitive.name == "dot_general" for var in after for reader in graph.consumers(var)
+    )
 
 
 def _choose_kernel(

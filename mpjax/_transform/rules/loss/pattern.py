@@ -5,38 +5,27 @@ time, so label smoothing, soft caps, z-losses and accuracy come along.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from mpjax._base.dtypes import F32
 from mpjax._base.internals import scopes
-from mpjax._transform.analysis.facts import Facts
-from mpjax._transform.ir.axes import Layout, Mismatch, extent
+from mpjax._transform.ir.axes import Layout, extent
 from mpjax._transform.ir.graph import Graph, Rewrite, Step
+from mpjax._transform.ir.match import Mismatch
 from mpjax._transform.ir.primitives import FUSIBLE, size
 from mpjax._transform.ops.scaling import SCALE_SCOPE
 from mpjax._transform.rules.loss import chunked
 from mpjax._transform.rules.loss.region import Region
 from mpjax._transform.rules.loss.weighted_sum import find_weighted_sum
-from mpjax._transform.rules.precision import Decision
-
-OVERLAPS = True
+from mpjax._transform.rules.rule import Context, Rule
 
 # With fewer classes or logits than these, the plain path is as good.
 _MIN_CLASSES = 1024
 _MIN_LOGITS = 2**18
 # How many classes may be there only to round the vocabulary up, and be sliced off.
 _MAX_PADDING = 1024
-
-
-def candidates(graph: Graph, decisions: dict[Step, Decision]) -> Iterator[tuple[Step, Sequence[Step]]]:
-    """The large dots with a matrix that go on to a softmax."""
-    for step in graph.steps:
-        if step in decisions and step.primitive.name == "dot_general" and size(step.outvars[0]) >= _MIN_LOGITS:
-            (contracted, _), (batch, _) = step.params["dimension_numbers"]
-            if len(contracted) == 1 and not batch and _class_axis(graph, step) is not None:
-                yield step, (step,)
 
 
 def _class_axis(graph: Graph, dot: Step) -> int | None:
@@ -54,14 +43,15 @@ def _class_axis(graph: Graph, dot: Step) -> int | None:
     return None
 
 
-def match(
-    graph: Graph, facts: Facts, decisions: dict[Step, Decision], dot: Step
-) -> tuple[Rewrite, Sequence[Step], str]:
+def _match(context: Context, dot: Step) -> Sequence[Step]:
     """The chunked form of `dot` and the row-wise work after it."""
-    rounding, side = decisions[dot].rounding, _class_axis(graph, dot)
-    assert side is not None
+    graph, facts, rounding = context.graph, context.facts, dot.rounding
+    (summed, _), (batch, _) = dot.params["dimension_numbers"]
+    side = _class_axis(graph, dot) if size(dot.outvars[0]) >= _MIN_LOGITS and len(summed) == 1 and not batch else None
+    if side is None:
+        return ()
     if rounding is None or dot.outvars[0].aval.dtype != F32:
-        raise Mismatch(f"the projection stays as written: {decisions[dot].reason.value}")
+        raise Mismatch(f"the projection stays as written: {dot.reason.value}")
     region = Region(graph, facts, dot, side, rounding.half)
     row_axes = tuple(axis for axis in region.rows if axis)
     if not all(isinstance(extent(axis), int) for axis in row_axes):
@@ -97,9 +87,15 @@ def match(
         tail = None  # the weights would lack the loss scale, which only the backward pass then knows
     others, total = (tail.inputs[len(results) :], tail.outputs) if tail else ((), ())
     apply = functools.partial(chunked.reduce_rows, spec, tail)
-    rewrite = Rewrite(apply, [hidden, matrix, *extra, *others], [*results, *total], dot.source_info, dot.ctx)
-    return (
-        rewrite,
-        (dot,),
-        f"{chunks[1]} chunk{'s' * (chunks[1] > 1)}, " + ("one pass" if tail else "recomputed in the backward pass"),
-    )
+    detail = f"{chunks[1]} chunk{'s' * (chunks[1] > 1)}, " + ("one pass" if tail else "recomputed in the backward pass")
+    return [Rewrite(apply, [hidden, matrix, *extra, *others], [*results, *total], dot.source_info, dot.ctx, detail)]
+
+
+CROSS_ENTROPY = Rule(
+    "cross-entropy",
+    "logits are made and reduced in chunks of rows",
+    {"dot_general"},
+    _match,
+    is_kernel=True,
+    overlaps=True,
+)

@@ -12,12 +12,12 @@ from mpjax._base.dtypes import F32
 from mpjax._transform.analysis.constants import value_of
 from mpjax._transform.analysis.facts import Facts
 from mpjax._transform.ir import axes
-from mpjax._transform.ir.axes import Mismatch, View, extent, leaves
+from mpjax._transform.ir.axes import View, extent, leaves
 from mpjax._transform.ir.formula import Builder, Op, portable
 from mpjax._transform.ir.graph import Atom, Graph, Step, variables
+from mpjax._transform.ir.match import Mismatch
 from mpjax._transform.ir.primitives import ELEMENTWISE, size
 from mpjax._transform.ops import rows
-from mpjax._transform.rules.loss.weighted_sum import downstream
 
 _REDUCTIONS = ("argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum")
 
@@ -36,7 +36,7 @@ class Region:
         self._half = half
         self.graph, self.facts, self.builder, self._side = graph, facts, Builder(graph), side
         logits = dot.outvars[0]
-        self.tainted = downstream(graph, [logits])
+        self.tainted = graph.downstream([logits]).keys()
         self._start(axes.fresh(logits.aval.shape))
         self._values: dict[Var, tuple[int, View]] = {logits: (self.builder.add(Op()), self._whole)}
         self.results: dict[Var, tuple[int, View, tuple[int, ...]]] = {}

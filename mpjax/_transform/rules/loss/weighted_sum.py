@@ -1,6 +1,6 @@
 """Finds the scalar that is a weighted sum of per-token losses, whose weights are known before the losses are."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import Any
 
 import jax
@@ -13,15 +13,6 @@ from mpjax._transform.ir.primitives import LAYOUT, MOVES
 
 # The name on the results beside the loss. Only a caller who differentiates again needs their derivatives.
 AUXILIARY = "mpjax.auxiliary"
-
-
-def downstream(graph: Graph, start: Iterable[Var]) -> set[Var]:
-    """`start` and all that depends on it."""
-    found = set(start)
-    for step in graph.steps:
-        if not found.isdisjoint(variables(step.invars)):
-            found.update(step.outvars)
-    return found
 
 
 def find_weighted_sum(graph: Graph, terms: Sequence[Atom], smooth: Set[Var], tainted: Set[Var]) -> Graph | None:
