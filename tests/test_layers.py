@@ -6,7 +6,17 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "mpjax"
-LAYERS = {"_base": 0, "_trees": 1, "conv": 1, "_transform": 2, "_training": 3, "nnx": 4, "_reports": 4, "_demo": 5}
+LAYERS = {
+    "_base": 0,
+    "_trees": 1,
+    "conv": 1,
+    "_transform": 2,
+    "_training": 3,
+    "nnx": 4,
+    "_reports": 4,
+    "_demo": 5,
+    "_check": 6,
+}
 
 
 def test_no_layer_imports_one_above_it():

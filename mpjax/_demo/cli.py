@@ -16,7 +16,9 @@ from mpjax._demo.train import STEPS, Result, train
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the demo."""
     parser = argparse.ArgumentParser(
-        prog="python -m mpjax", description="Train one small float32 Flax transformer under several policies."
+        prog="python -m mpjax",
+        description="Train one small float32 Flax transformer under several policies.",
+        epilog="To check and time the fused kernels on this machine's card, run: python -m mpjax check",
     )
     parser.add_argument(
         "policies",

@@ -1,107 +1,74 @@
-"""Each fused kernel against float32, on a card."""
+"""The checks of `python -m mpjax check`, for more spellings, shapes and policies than the command has time for."""
 
-import chex
 import jax
 import jax.numpy as jnp
 import pytest
 
 import mpjax
-from mpjax._transform.ops.target import has_capability
-from tests.gpu import helpers, programs
-from tests.gpu.helpers import TOLERANCE, assert_close, in_float32
+from mpjax._check import cases, evidence
+from mpjax._check.attention import ATTENTION
+from mpjax._check.cli import main
+from mpjax._check.programs import CONVOLUTIONS, Program
+from tests.gpu import programs
+from tests.gpu.helpers import assert_passes, target
 
 pytestmark = pytest.mark.gpu
-halves = pytest.mark.parametrize("policy", ["bf16", "f16"])
 
 
-def attention_loss(name):
-    def loss(weights, x, lengths):
-        out = programs.layer(programs.ATTENTION[name], weights, x, lengths)
-        return jnp.mean((out - x[:, ::-1]) ** 2), out
-
-    return loss
+def test_the_command():
+    assert main(["--device", jax.default_backend()]) == 0
 
 
-@halves
-@pytest.mark.parametrize("name", programs.ATTENTION)
+@pytest.mark.parametrize("name", ATTENTION)
 def test_attention(name, policy):
-    loss, args = attention_loss(name), programs.attention_inputs(name)
-    fast = helpers.value_and_grad(loss, policy, argnums=(0, 1), has_aux=True)
-    found = jax.jit(fast)(*args)
-    expected = in_float32(jax.value_and_grad(loss, (0, 1), has_aux=True), *args)
-    assert_close(found, expected, TOLERANCE[policy])
-
-    def fully_masked_row(result):
-        (_, out), (_, of_x) = result
-        return out[0], of_x[0]
-
-    assert_close(fully_masked_row(found), fully_masked_row(expected), TOLERANCE[policy])
-    if has_capability(8, 0):
-        helpers.assert_cudnn_attention(policy, fast, *args)
+    assert_passes(cases.attention(name, policy))
 
 
-@pytest.mark.parametrize("name", ["causal", "padded", "learned_bias", "unmasked", "cross"])
-@pytest.mark.parametrize(("length", "size"), [(77, 64), (128, 20), (200, 72), (128, 256)])
-def test_attention_of_awkward_shapes(name, length, size):
-    loss, args = attention_loss(name), programs.attention_inputs(name, batch=3, length=length, size=size)
-    found = jax.jit(mpjax.value_and_grad(loss, has_aux=True))(*args)
-    assert_close(found, in_float32(jax.value_and_grad(loss, has_aux=True), *args), TOLERANCE["bf16"])
+@pytest.mark.parametrize("name", ["causal", "padded", "learned_bias", "unmasked", "cross", "dropout"])
+@pytest.mark.parametrize(("length", "size"), [(77, 64), (128, 20), (192, 64), (200, 72), (128, 256)])
+def test_attention_of_awkward_shapes(name, length, size, half):
+    assert_passes(cases.attention(name, half, batch=3, length=length, size=size))
 
 
 @pytest.mark.parametrize("name", ["causal", "padded_queries"])
-def test_attention_for_inference(name):
-    loss, args = attention_loss(name), programs.attention_inputs(name)
-    fast = mpjax.autocast(loss, mpjax.Policy(fuse=True))
-    assert_close(jax.jit(fast)(*args), in_float32(loss, *args), TOLERANCE["bf16"])
-    if has_capability(8, 0):
-        assert sum("cudnn$fmha" in call for call in helpers.library_calls(fast, *args)) == 1
+def test_attention_for_inference(name, half):
+    def forward(loss, policy, *args):
+        return (mpjax.autocast(loss, mpjax.Policy(policy, fuse=True)) if policy else loss)(*args)
+
+    assert_passes(cases.attention(name, half)._replace(results=forward, kernel=evidence.attention(trains=False)))
 
 
-@halves
 @pytest.mark.parametrize("name", programs.LOSSES)
 def test_chunked_loss(name, policy):
-    loss, args = programs.projected(programs.LOSSES[name]), programs.loss_inputs(4, 250, 64, 4003)
-    fast = helpers.value_and_grad(loss, policy)
-    (value, grads), (true_value, true_grads) = jax.jit(fast)(*args), in_float32(jax.value_and_grad(loss), *args)
-    chex.assert_trees_all_close(value, true_value, rtol=1e-3)
-    assert_close(grads, true_grads, TOLERANCE[policy])
-    text = helpers.compiled_text(fast, *args)
-    assert not [shape for shape in ("[4,250,4003]", "[1000,4003]", "[4003,1000]") if shape in text]
+    assert_passes(cases.chunked_loss(policy, programs.LOSSES[name]))
 
 
-@halves
-@pytest.mark.parametrize("name", programs.ACTIVATIONS)
-def test_activation_between_matmuls(name, policy):
-    loss, arrays = programs.feed_forward(name, width=64)
-    arrays = jax.tree.map(jnp.round, arrays)  # so that rounding switches no ReLU
-    found = jax.jit(helpers.value_and_grad(loss, policy))(arrays)
-    assert_close(found, in_float32(jax.value_and_grad(loss), arrays), TOLERANCE[policy])
+def test_experts(policy):
+    assert_passes(cases.experts(policy))
 
 
 @pytest.mark.parametrize("magnitude", [1e-6, 1.0, 1e4])
 def test_fp8(magnitude):
-    weights, x = programs.mlp_inputs(2048, 2048)
-    # The hidden layer keeps its size. On huge values GELU is a ReLU, and the units that rounding switches dominate.
-    weights["up"] /= magnitude
-    fast, args = mpjax.value_and_grad(programs.mlp, "fp8"), (weights, x * magnitude)
-    assert_close(jax.jit(fast)(*args), in_float32(jax.value_and_grad(programs.mlp), *args), TOLERANCE["fp8"])
-    calls = [call for call in helpers.library_calls(fast, *args) if call.endswith("$f8")]
-    assert len(calls) == (6 if has_capability(8, 9) else 0)
+    if not target().has_fp8:
+        pytest.skip("the card has no FP8")
+    assert_passes(cases.fp8(magnitude))
 
 
-@halves
-@pytest.mark.parametrize("name", programs.CONVOLUTIONS)
+@pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolution(name, policy):
-    loss, arrays = programs.convolution(name)
-    fast = helpers.value_and_grad(loss, policy)
-    assert_close(jax.jit(fast)(arrays), in_float32(jax.value_and_grad(loss), arrays), TOLERANCE[policy])
-    if has_capability(8, 0):
-        calls = [call for call in helpers.library_calls(fast, arrays) if "cudnn$conv" in call]
-        assert [call.split()[0] for call in calls] == [policy] * 3
+    assert_passes(cases.convolution(name, policy))
 
 
-@halves
+def case_of(loss, arrays, policy, kernel):
+    return cases.Case("", policy, lambda: Program(lambda arrays: (loss(arrays), ()), (arrays,)), kernel)
+
+
+@pytest.mark.parametrize("name", programs.ACTIVATIONS)
+def test_activation_between_matmuls(name, policy):
+    loss, arrays = programs.feed_forward(name, width=64)
+    arrays = jax.tree.map(jnp.round, arrays)  # so that rounding switches no ReLU
+    assert_passes(case_of(loss, arrays, policy, evidence.products("matmul", 6)))
+
+
 def test_sums_after_convolutions(policy):
-    loss, arrays = programs.residual_convolutions()
-    found = jax.jit(helpers.value_and_grad(loss, policy))(arrays)
-    assert_close(found[1], in_float32(jax.grad(loss), arrays), TOLERANCE[policy])
+    assert_passes(case_of(*programs.residual_convolutions(), policy, evidence.products("convolution", 6)))

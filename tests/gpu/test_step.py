@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 import mpjax
 from benchmarks.steps.models import WORKLOADS, Form
 from benchmarks.steps.variants import rival
-from mpjax._transform.ops.target import has_capability
+from mpjax._check import cases, compare, evidence
 from tests.gpu import helpers
 
 pytestmark = pytest.mark.gpu
@@ -24,7 +24,10 @@ def start(name, tx):
     return workload.fun, state, workload.batch(jax.random.key(1))
 
 
-@pytest.mark.parametrize("policy", ["bf16", "f16"])
+def test_the_steps_of_the_command(policy):
+    helpers.assert_passes(cases.step(policy))
+
+
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if name != "inference"])
 def test_a_step_is_as_close_to_float32_as_one_by_hand(name, policy):
     loss, plain, batch = start(name, optax.sgd(1.0))
@@ -38,10 +41,11 @@ def test_a_step_is_as_close_to_float32_as_one_by_hand(name, policy):
     chex.assert_trees_all_close(info.loss, value, rtol=5e-3)
     before, after, grads, by_hand = (ravel_pytree(tree)[0] for tree in (plain.params, new.params, grads, by_hand))
     # Two runs of equal precision differ by chance, most where a rounding flips a ReLU or a choice of expert.
-    allowed = max(helpers.TOLERANCE[policy], 1.25 * helpers.relative_error(by_hand, grads))
-    helpers.assert_close(before - after, grads, allowed)
-    if name in ("gpt2", "llama", "vit", "encoder", "bert", "moe") and has_capability(8, 0):
-        helpers.assert_cudnn_attention(policy, step, state, batch)
+    allowed = max(compare.TOLERANCE[policy], 1.25 * compare.relative_error(by_hand, grads))
+    assert compare.relative_error(before - after, grads) <= allowed
+    if name in ("gpt2", "llama", "vit", "encoder", "bert", "moe") and helpers.target().takes_attention(64, False):
+        text = step.lower(state, batch).compile().as_text()
+        assert evidence.attention()(evidence.Compiled(text, helpers.target(), policy, [])).is_right
 
 
 class TrainingTest(chex.TestCase):

@@ -9,8 +9,8 @@ from jax import P
 
 import mpjax
 from benchmarks.steps import h100
+from mpjax._check.attention import ATTENTION, attention_inputs, layer
 from tests.gpu import helpers
-from tests.gpu.programs import ATTENTION, attention_inputs, layer
 from tests.h100.reading import (
     GATHERS,
     SUMS,

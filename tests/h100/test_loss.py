@@ -7,8 +7,9 @@ from jax import P
 
 import mpjax
 from benchmarks.steps import h100
+from mpjax._check.programs import loss_inputs
 from tests.gpu import helpers
-from tests.gpu.programs import LOSSES, WEIGHTED_SUMS, loss_inputs, projected
+from tests.gpu.programs import LOSSES, WEIGHTED_SUMS, projected
 from tests.h100.reading import GATHERS, SUMS, elements, largest_result, mesh_of, plan_on, traffic, transfers
 
 pytestmark = pytest.mark.h100

@@ -9,21 +9,22 @@ import pytest
 
 import mpjax
 from benchmarks.steps import h100
-from tests.gpu import helpers, programs
+from mpjax._check import programs
+from tests.gpu import helpers
 from tests.h100.reading import GATHERS, SUMS, mesh_of, plan_on, transfers
 
 pytestmark = pytest.mark.h100
 
 
-def fp8_plan(rows, width):
-    return h100.plan(
-        mpjax.value_and_grad(programs.mlp, "fp8"), *jax.eval_shape(lambda: programs.mlp_inputs(rows, width))
-    )
+def fp8_plan(rows, width, flags="default"):
+    loss, args = programs.mlp_program(rows, width)
+    return h100.plan(mpjax.value_and_grad(loss, "fp8", has_aux=True), *args, flags=flags)
 
 
-def test_all_three_passes_run_in_fp8():
+@pytest.mark.parametrize("flags", h100.FLAGS)
+def test_all_three_passes_run_in_fp8(flags):
     rows, width = 8192, 2048
-    plan = fp8_plan(rows, width)
+    plan = fp8_plan(rows, width, flags)
     assert plan.flops("matmul f8") == pytest.approx(6 * 2 * rows * width**2)
 
     dtypes = dict(re.findall(r"%(\S+) = (f8\w+)\[", plan.hlo))
@@ -49,8 +50,8 @@ def test_small_or_unaligned_matmuls_run_in_bf16_under_fp8(rows, width):
     ("name", "policy"), [*((name, "bf16") for name in programs.CONVOLUTIONS), ("transposed", "f16")]
 )
 def test_convolutions_reach_cudnn_in_half(name, policy):
-    loss, arrays = programs.convolution(name)
-    plan = h100.plan(helpers.value_and_grad(loss, policy), arrays)
+    loss, args = programs.convolution_program(name)
+    plan = h100.plan(helpers.value_and_grad(loss, policy, has_aux=True), *args)
     assert [k.kind for k in plan.kernels if k.kind.startswith("conv")] == [f"conv {policy}"] * 3
 
 
