@@ -1,0 +1,1 @@
+"""Models that other people wrote, beside their libraries' own bf16."""
