@@ -129,7 +129,8 @@ def lower_custom_partitioning(context: Any, name: str, *args: Any, **params: Any
     callback = callbacks[ir.StringAttr(attributes["backend_config"]).value.encode()]
     # The table holds callbacks weakly, so every program of one name must keep the same one alive.
     context.module_context.add_keepalive(callbacks.setdefault(name.encode(), callback))
-    attributes["backend_config"] = ir.StringAttr.get(name)
+    # JAX has an option to leave the first out of the compilation cache's key, and the second stays in.
+    attributes["backend_config"] = attributes["mpjax.kernel"] = ir.StringAttr.get(name)
     return results
 
 

@@ -59,6 +59,7 @@ def test_another_process_lowers_the_same_text():
 def test_kernels_that_differ_have_different_names():
     """Only the convolution is common to the three programs."""
     plain = names(lowered())
+    assert all(f'mpjax.kernel = "{name}"' in text for text in [lowered().as_text()] for name in plain)
     assert [len(plain & names(other)) for other in (lowered(causal=False), lowered(scale=0.126))] == [1, 1]
 
 

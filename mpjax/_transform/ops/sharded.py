@@ -103,8 +103,7 @@ def per_shard(
 def _lower(context: Any, *args: Any, layout: str, **params: Any) -> Any:
     """Names the call by all that decides what its shards run, since the compilation cache sees only the name.
 
-    JAX names it by an address, which never matches in another process. Its option to ignore the name is no better:
-    attention with and without a causal mask would then be the same program.
+    JAX names it by an address, which never matches in another process.
     """
     module = context.module_context
     kernel = re.sub(r" at 0x[0-9a-f]+", "", str(params["call"]))
