@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 COMMANDS = {
     "demo": (".", [["mpjax"]]),
-    "test": (".[test]", [["pytest", "--numprocesses=auto", "--maxprocesses=4"]]),
+    "test": (".[test]", [["pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]]),
     "lint": (".[test]", [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]]),
 }
 
