@@ -85,7 +85,7 @@ class Explanation(Report):
 
     def _products(self, full: bool) -> Iterator[Block]:
         def likeness(p: Product) -> Any:
-            return p.source, p.operation, p.shapes, p.dtype, p.result, p.rule, p.kernel
+            return p.source, p.operation, p.shapes, p.dtype, p.result, p.rule, p.kernel, p.why_not_fp8
 
         groups = alike(self.products, lambda p: p.layer, likeness, full)
         shown = foremost(groups, _ROWS, lambda g: (not g[0].is_low_precision, sum(p.flops for p in g)), full)
@@ -101,7 +101,7 @@ class Explanation(Report):
                 quantity(flops),
                 percent(flops / max(self.flops, 1)),
                 f"{first.dtype} fused" if first.kernel else f"{first.dtype}->{first.result}",
-                first.rule,
+                first.rule + (f"; not FP8, since it {first.why_not_fp8}" if first.why_not_fp8 else ""),
             )
             rows.append(Row(cells, "" if first.is_low_precision else "note"))
         yield Table("Products", ("layer", "source", "operation", ">runs", ">FLOPs", ">share", "dtype", "rule"), rows)

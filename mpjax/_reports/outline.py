@@ -15,6 +15,7 @@ from mpjax._transform.rules.plan import Plan
 from mpjax._transform.rules.precision import Decision, Reason, decisions_in
 
 _OPERATIONS = {"dot_general": "matmul", "conv_general_dilated": "conv", "ragged_dot_general": "ragged dot"}
+_IN_KERNEL = "is in a fused kernel, which runs in bfloat16"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Product:
         rule: A short name for `reason`, such as `"rounded"` or `"keep"`.
         reason: Why it runs in `dtype`.
         kernel: The fused kernel that computes it, if any.
+        why_not_fp8: Under `"fp8"`, why it is rounded only to bfloat16.
     """
 
     layer: str
@@ -50,6 +52,7 @@ class Product:
     rule: str
     reason: str
     kernel: str | None
+    why_not_fp8: str | None = None
 
     @property
     def is_low_precision(self) -> bool:
@@ -180,7 +183,8 @@ def _describe(decision: Decision, node: Node, kernel: str | None, weights: Colle
         flops=flops(eqn) * node.runs,
         dtype=dtype,
         result=None if kernel else short_name(rounding.result if rounding else eqn.outvars[0].aval.dtype),
-        rule=decision.reason.name.lower().replace("_", " "),
+        rule=decision.reason.rule,
         reason=decision.reason.value,
         kernel=kernel,
+        why_not_fp8=decision.why_not_fp8 or (_IN_KERNEL if kernel and rounding and rounding.fp8 else None),
     )

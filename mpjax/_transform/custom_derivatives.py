@@ -1,5 +1,6 @@
 """Functions with a custom derivative keep it; the products in the rule are rounded like any others."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from mpjax._transform.ir.graph import Step, as_written
 from mpjax._transform.ir.subsets import of_some, pick
 from mpjax._transform.pipeline import make_plan
 from mpjax._transform.rules.plan import Plan
-from mpjax._transform.rules.precision import Reason
+from mpjax._transform.rules.precision import FOR_ACCURACY, Reason
 
 Emit = Callable[..., Sequence[Any]]
 
@@ -64,10 +65,10 @@ def with_vjp(eqn: Step, plan: Plan, emit: Emit) -> Callable[..., Any]:
         def written(*args: Any) -> Any:
             return args[0](args[1])
 
-        if any(decision.reason in _CONTAGIOUS for decision in plan.all_decisions()):
-            gradients = written(pullback, cotangents)
-        else:
-            gradients = _rounded(written, (pullback, cotangents), plan, emit, (), (Demand.OUTPUT,) * len(active))
+        reasons = [decision.reason for decision in plan.all_decisions()]
+        kept = [reason for reason in reasons if reason in _CONTAGIOUS or set(reasons) <= set(FOR_ACCURACY)]
+        around = dataclasses.replace(plan, site=plan.site._replace(frozen=next(iter(kept), plan.site.frozen)))
+        gradients = _rounded(written, (pullback, cotangents), around, emit, (), (Demand.OUTPUT,) * len(active))
         by_position = dict(zip(active, gradients))
         return tuple(by_position.get(i) for i in range(len(eqn.invars)))
 

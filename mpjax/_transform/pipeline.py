@@ -7,6 +7,7 @@ from typing import Any
 
 from jax.extend.core import jaxprs_in_params
 
+from mpjax._base.dtypes import F16
 from mpjax._base.internals import scopes, transforms
 from mpjax._base.policy import Policy
 from mpjax._transform.analysis import demands, facts
@@ -21,8 +22,9 @@ from mpjax._transform.rules.attention.pattern import ATTENTION
 from mpjax._transform.rules.driver import apply_rules
 from mpjax._transform.rules.loss.pattern import CROSS_ENTROPY
 from mpjax._transform.rules.plan import Plan, Site
-from mpjax._transform.rules.precision import Reason, decide, frozen_by_scope
+from mpjax._transform.rules.precision import SWITCHABLE, Reason, decide, frozen_by_scope
 from mpjax._transform.rules.rule import Context
+from mpjax._transform.rules.sensitive import Sensitivity, find_marks, marks_inside
 
 # In the order in which they apply. Larger patterns come first, since a rewrite hides its steps from later rules.
 KERNELS = (ATTENTION, CROSS_ENTROPY)
@@ -38,7 +40,7 @@ RULES = (
     copies.SHARED_OPERAND,
 )
 # Everything that `Policy(disable=...)` can turn off, with what it does.
-SWITCHES = {rule.name: rule.about for rule in RULES}
+SWITCHES = {rule.name: rule.about for rule in RULES} | {reason.rule: reason.value for reason in SWITCHABLE}
 
 
 def check_switches(policy: Policy) -> None:
@@ -54,6 +56,8 @@ def make_plan(graph: Graph, site: Site) -> Plan:
     """Decides about each product of `graph` and of the programs nested in it."""
     origins = facts.find_facts(graph, site.inputs)
     needs = demands.find_demands(graph, site.outputs)
+    marks = frozenset() if site.frozen else find_marks(graph, site.inputs, site.marks)
+    sensitivity = Sensitivity(graph, origins, needs, marks, site.policy).of
     decisions, children = {}, {}
     after_gradient, in_loss = False, _steps_of_loss(graph, site)
     for eqn in graph.steps:
@@ -64,12 +68,15 @@ def make_plan(graph: Graph, site: Site) -> Plan:
         frozen = site.frozen or frozen_by_scope(eqn)
         if after_gradient and not holds.backward and "jvp" not in transforms(eqn) and eqn not in in_loss:
             frozen = frozen or Reason.OPTIMIZER
+        is_derivative = {"jvp", "transpose"} & transforms(eqn) or (holds.backward and eqn not in in_loss)
+        if is_derivative and site.is_loss and site.policy.half == F16 and not site.policy.disables("inner derivative"):
+            frozen = frozen or Reason.INNER_DERIVATIVE
         after_gradient |= holds.backward
         if eqn.primitive.name in PRODUCTS:
-            decisions[eqn] = decide(eqn, site.policy, origins, needs[eqn.outvars[0]], scope, frozen)
+            decisions[eqn] = decide(eqn, site.policy, origins, needs[eqn.outvars[0]], scope, frozen, sensitivity)
         else:
             around = site._replace(scope=None if site.scope is None else scope, frozen=frozen, fixed=0, carried=None)
-            around = around._replace(is_loss=eqn in in_loss)
+            around = around._replace(is_loss=eqn in in_loss, marks=marks_inside(marks, eqn))
             operands = [origins.of(atom) for atom in eqn.invars]
             children[eqn] = _plan_bodies(eqn, around, operands, [needs[var] for var in eqn.outvars])
     decided = dataclasses.replace(graph, steps=[decisions.get(step, step) for step in graph.steps])

@@ -99,14 +99,6 @@ def test_keep_may_name_a_part_that_the_call_leaves_out(closed_over):
             decode(mistake)
 
 
-def test_a_bfloat16_base_under_float16_is_pointed_out():
-    def adapted(w, base, x):
-        return loss(w, x.astype(base.dtype) @ base)
-
-    with pytest.warns(UserWarning, match=r"1 of .*80% .*stay in bfloat16"):
-        mpjax.grad(adapted, "f16")(W, jnp.eye(32, dtype=jnp.bfloat16), X, loss_scale=8)
-
-
 MISTAKES = {
     "scaled must be True or False": lambda: mpjax.autocast(loss, "f16", scaled="no"),
     r"loss_scale must be from 2\*\*-14": lambda: mpjax.grad(loss, "f16")(W, X, loss_scale=1e-30),

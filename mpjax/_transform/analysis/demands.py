@@ -12,7 +12,18 @@ from mpjax._base.internals import scopes
 from mpjax._transform.analysis.streams import residual_sums, stream_terms
 from mpjax._transform.ir import nested
 from mpjax._transform.ir.graph import Graph, once_per_graph
-from mpjax._transform.ir.primitives import ILL_CONDITIONED, MAGNIFYING, is_product
+from mpjax._transform.ir.primitives import (
+    ANNOTATIONS,
+    ILL_CONDITIONED,
+    LAYOUT,
+    MAGNIFYING,
+    MOVES,
+    RANKINGS,
+    TINY_DEPTH,
+    depth,
+    is_product,
+    size,
+)
 
 FULL_PRECISION_SCOPE = "mpjax.full_precision"
 
@@ -28,7 +39,25 @@ class Demand(enum.IntFlag):
     STREAM = enum.auto()  # the same, where the kernel itself can add the product to a float32 stream
     SOLVER = enum.auto()  # a decomposition, a solve, or a cast to an integer
     TOLERANCE = enum.auto()  # the test of the loop around it; this alone also reaches through products
+    OPERAND = enum.auto()  # a product that can be rounded
+    RANKED = enum.auto()  # a ranking on which the result or a later product depends, unlike that of an accuracy
+    # These three reach only through sums, scales and powers, not through an activation function.
+    DIFFERENCE = enum.auto()  # a subtraction of other elements, rather than of a mean
+    LOGARITHM = enum.auto()
+    SINE = enum.auto()
 
+
+_NEAR = Demand.DIFFERENCE | Demand.LOGARITHM | Demand.SINE
+_STARTS = dict.fromkeys(("log", "log1p", "log2", "log2p1"), Demand.LOGARITHM) | dict.fromkeys(
+    ("cos", "cospi", "sin", "sinpi", "tan"), Demand.SINE
+)
+_ALGEBRAIC = (
+    ANNOTATIONS
+    | LAYOUT
+    | MOVES
+    | {"abs", "add", "clamp", "complex", "convert_element_type", "div", "gather", "integer_pow", "max", "min", "mul"}
+    | {"neg", "pow", "select_n", "sqrt", "square", "stop_gradient", "sub"}
+)
 
 Demands = dict[Var, Demand]
 
@@ -54,6 +83,8 @@ def find_demands(graph: Graph, outputs: tuple[Demand, ...]) -> Demands:
         if FULL_PRECISION_SCOPE in scopes(eqn):
             own |= Demand.MAGNIFIED
         operands = through_bodies(eqn, results)[0] if nested.bodies(eqn) else _through(eqn, results)
+        if eqn.primitive.name == "custom_jvp_call":
+            operands = [demand & ~_NEAR for demand in operands]
         add(eqn.invars, [demand | own for demand in operands])
     for var in filter(graph.producer, stream_terms(graph)):
         demands[var] |= Demand.STREAM
@@ -91,9 +122,14 @@ def _union(demands: Sequence[Demand]) -> Demand:
 
 def _through(eqn: Any, results: Sequence[Demand]) -> list[Demand]:
     name, demand = eqn.primitive.name, _union(results)
+    is_ranked = name in RANKINGS and demand & (Demand.OUTPUT | Demand.OPERAND)
+    is_short_sum = name == "reduce_sum" and size(eqn.invars[0]) <= TINY_DEPTH * size(eqn.outvars[0])
+    if name not in _ALGEBRAIC and not is_short_sum:
+        demand &= ~(_NEAR | Demand.RANKED if name == "reduce_sum" else _NEAR)
     if is_product(eqn):
         # Rounding anywhere inside an iteration makes it a step function, which may cycle and never converge.
-        demand &= Demand.TOLERANCE
+        demand &= Demand.TOLERANCE | Demand.OPERAND
+        demand |= Demand.OPERAND if depth(eqn) > TINY_DEPTH else Demand.NONE
     elif name in ("argmax", "argmin", "top_k"):  # a decoding loop tests a choice, not a tolerance
         demand = Demand.MAGNIFIED
     elif name in MAGNIFYING:
@@ -102,7 +138,18 @@ def _through(eqn: Any, results: Sequence[Demand]) -> list[Demand]:
         demand |= Demand.SOLVER
     elif name == "reduce_sum":
         demand &= ~(Demand.AUXILIARY | Demand.RESIDUAL)
-    return [demand] * len(eqn.invars)
+    if is_ranked:
+        demand |= Demand.RANKED
+    if name == "sub" and _subtracts_peers(eqn):
+        demand |= Demand.DIFFERENCE
+    if name == "exp" and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.complexfloating):
+        demand |= Demand.SINE
+    return [demand | _STARTS.get(name, Demand.NONE)] * len(eqn.invars)
+
+
+def _subtracts_peers(eqn: Any) -> bool:
+    a, b = map(size, eqn.invars)
+    return min(a, b) > 1 and (a == b or max(a, b) < size(eqn.outvars[0]))
 
 
 def _makes_integers(eqn: Any) -> bool:

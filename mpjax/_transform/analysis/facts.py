@@ -7,6 +7,7 @@ from jax.extend.core import Var
 
 from mpjax._transform.analysis import constants
 from mpjax._transform.analysis.demands import Demand, find_demands
+from mpjax._transform.analysis.selectors import makes_selector
 from mpjax._transform.ir import nested
 from mpjax._transform.ir.graph import Atom, Graph, once_per_graph
 from mpjax._transform.ir.primitives import ANNOTATIONS, LAYOUT, MOVES, is_elementwise, is_product, size
@@ -21,16 +22,18 @@ class Fact(NamedTuple):
         activation: Whether a product lies upstream. Weights and data have none.
         paths: The arguments, by path, of which the value is a rearranged or rescaled form.
         constant: Its recipe, if it depends on no input.
+        selects: Whether it is made of comparisons of indices, as a one-hot is.
     """
 
     activation: bool = False
     paths: frozenset[str] = frozenset()
     constant: constants.Constant | None = None
+    selects: bool = False
 
     def join(self, other: "Fact") -> "Fact":
         """What holds for a value that may be either."""
         same = self.constant if self.constant is other.constant else None
-        return Fact(self.activation or other.activation, self.paths | other.paths, same)
+        return Fact(self.activation or other.activation, self.paths | other.paths, same, self.selects and other.selects)
 
 
 class Facts(dict[Var, Fact]):
@@ -70,7 +73,10 @@ def through_bodies(eqn: Any, operands: Sequence[Fact]) -> tuple[list[Fact], list
             is_whole = inside[i].constant and i not in carried and var.aval.shape == eqn.invars[i].aval.shape
             if is_whole and Demand.MAGNIFIED in demands[var]:
                 wanted.add(i)
-    inside = [fact if i in wanted else fact._replace(constant=None) for i, fact in enumerate(inside)]
+    inside = [
+        fact if i in wanted else fact._replace(constant=None, selects=fact.selects and i not in carried)
+        for i, fact in enumerate(inside)
+    ]
     while True:
         results = [Fact()] * len(eqn.outvars)
         for body in nested.bodies(eqn):
@@ -95,4 +101,5 @@ def _through(eqn: Any, operands: Sequence[Fact]) -> list[Fact]:
         sources = operands[:1]
     paths = frozenset(sorted(path for fact in sources for path in fact.paths)[:_MAX_PATHS])
     recipes = [fact.constant for fact in operands]
-    return [Fact(activation, paths, constants.computed(eqn, recipes, i)) for i in range(len(eqn.outvars))]
+    selects = makes_selector(eqn, [fact.selects for fact in operands], recipes)
+    return [Fact(activation, paths, constants.computed(eqn, recipes, i), selects) for i in range(len(eqn.outvars))]

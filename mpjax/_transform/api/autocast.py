@@ -15,8 +15,8 @@ from mpjax._base.policy import Policy, as_policy
 from mpjax._transform.analysis.demands import FULL_PRECISION_SCOPE
 from mpjax._transform.api import haiku_state, keras_state
 from mpjax._transform.api.arguments import Call, unbind
-from mpjax._transform.api.checks import warn_if_bfloat16_remains
-from mpjax._transform.api.program import plan_call, warn_if_nothing_is_lowered
+from mpjax._transform.api.lowered import warn_if_nothing_is_lowered
+from mpjax._transform.api.program import plan_call
 from mpjax._transform.api.wrapping import check_callable, wrap
 from mpjax._transform.ir.flatten import step_contents
 from mpjax._transform.ops import scaling
@@ -74,7 +74,6 @@ class _Mixed:
         program = plan_call(call, call.arrays, call.paths, self.policy)
         plan = program.plan
         warn_if_nothing_is_lowered(plan)
-        warn_if_bfloat16_remains(plan)
         needs_scale = self.policy.half == jax.numpy.float16 and plan.rounds and not self.scaled
         rounded = [decision for decision in plan.decisions if decision.rounding]
         rounded += [eqn for eqn, children in plan.children.items() if any(child.rounds for child in children)]

@@ -3,18 +3,15 @@
 import contextlib
 import inspect
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
-from mpjax._base.dtypes import BF16, F16
 from mpjax._base.paths import path_name
 from mpjax._transform.api import keras_state
 from mpjax._transform.api.arguments import Call, unbind
 from mpjax._transform.ir.graph import Graph
-from mpjax._transform.ir.primitives import flops
 from mpjax._transform.pipeline import Plan
 
 
@@ -72,19 +69,3 @@ def _held_by(fun: Any) -> list[Any]:
     elif callable(fun) and (owner := unbind(fun)[1]) is not fun:
         return [owner]
     return [fun.call] if isinstance(getattr(fun, "__dict__", {}).get("call"), Call) else []
-
-
-def warn_if_bfloat16_remains(plan: Plan) -> None:
-    """Warns if large products stay in bfloat16 under a float16 policy, which people choose for cards without it."""
-    if plan.site.policy.half != F16:
-        return
-    work = {d: flops(d.eqn) for d in plan.all_decisions()}
-    left = [d for d in work if not d.rounding and any(atom.aval.dtype == BF16 for atom in d.eqn.invars[:2])]
-    if left:
-        share = sum(work[d] for d in left) / max(sum(work.values()), 1)
-        warnings.warn(
-            f"The policy is 'f16', but {len(left)} of this function's matmuls and convolutions ({share:.0%} of their "
-            "FLOPs) have bfloat16 operands and stay in bfloat16, which is slow on cards before Ampere. Cast those "
-            "weights, as with mpjax.to(params, 'f16', where=...), or use the 'bf16' policy.",
-            stacklevel=3,
-        )

@@ -13,9 +13,9 @@ from mpjax._base.dtypes import BF16, F32
 from mpjax._base.paths import is_array
 from mpjax._base.policy import Policy, as_policy
 from mpjax._transform.api.arguments import Call, separate
-from mpjax._transform.api.checks import warn_if_bfloat16_remains
+from mpjax._transform.api.lowered import warn_if_nothing_is_lowered
 from mpjax._transform.api.nnx_state import is_nnx
-from mpjax._transform.api.program import plan_call, warn_if_nothing_is_lowered
+from mpjax._transform.api.program import plan_call
 from mpjax._transform.api.selection import is_several, select
 from mpjax._transform.api.wrapping import check_callable, wraps
 from mpjax._transform.ir.subsets import pick, put
@@ -73,7 +73,6 @@ def value_and_grad(
 
         program = plan_call(pair, call.arrays, call.paths, settled)
         warn_if_nothing_is_lowered(program.plan)
-        warn_if_bfloat16_remains(program.plan)
         templates = []
 
         def objective(arrays: Sequence[Any]) -> tuple[Any, Any]:

@@ -1,8 +1,6 @@
 """Traces a call and plans it: the one entry to the transform, for `autocast`, gradients and reports."""
 
 import dataclasses
-import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,15 +15,9 @@ from mpjax._transform.api.checks import check_keep
 from mpjax._transform.emit import emit
 from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import Graph
-from mpjax._transform.ir.primitives import flops
 from mpjax._transform.pipeline import check_switches, make_plan
 from mpjax._transform.rules.plan import Plan, Site
 from mpjax._transform.rules.precision import AUTOCAST_SCOPE, Reason
-
-# Below this many operations a float32 product is not worth a warning.
-_LARGE_FLOPS = 2**24
-_UNREMARKABLE = (Reason.TINY, Reason.OFF)
-_LOW_PRECISION = (Reason.ROUNDED, Reason.FP8, Reason.ALREADY_HALF, Reason.INNER_AUTOCAST)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,16 +88,3 @@ def plan_call(
     plan = make_plan(graph, site._replace(observer=observer))
     check_keep(plan, as_traced, paths, fun)
     return Program(plan, list(tracers.values()), templates[0])
-
-
-def warn_if_nothing_is_lowered(plan: Plan) -> None:
-    """Warns if a program with large products would run no faster, and says why."""
-    decisions = list(plan.all_decisions())
-    large = Counter(d.reason for d in decisions if d.reason not in _UNREMARKABLE and flops(d.eqn) >= _LARGE_FLOPS)
-    if large and not any(d.reason in _LOW_PRECISION for d in decisions):
-        reasons = "; ".join(f"{n} {reason.value}" for reason, n in large.most_common())
-        warnings.warn(
-            f"mpjax lowered none of this function's large matmuls and convolutions, so it gains no speed. Of those: "
-            f"{reasons}. mpjax.explain shows each.",
-            stacklevel=3,
-        )

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 from mpjax._base.internals import scan_counts
 from mpjax._transform.ir.flatten import flatten
-from mpjax._transform.ir.graph import Graph
+from mpjax._transform.ir.graph import Graph, Step
 
 _graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
+
+# A step in a nested program: the steps that hold it, outermost first, and then the step itself.
+Path = tuple[Step, ...]
 
 # Primitives that call one program on all their operands, with the parameter that holds it.
 _CALLS = {
@@ -64,6 +67,11 @@ def bodies(eqn: Any) -> list[Body]:
             Body("body_jaxpr", eqn.params["body_jaxpr"], everything[test:]),
         ]
     return []
+
+
+def callee(eqn: Any) -> Graph | None:
+    """The program of a plain call, which runs once on the equation's operands and has no derivative of its own."""
+    return bodies(eqn)[0].graph if eqn.primitive.name in ("closed_call", "jit", "remat2") else None
 
 
 def carried(eqn: Any) -> range:

@@ -10,6 +10,9 @@ from mpjax._base.internals import open_jaxpr
 # Tensor cores speed these up, so their operands are rounded.
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 
+# A product that sums at most this many terms is an outer product or a small rotation, and no faster in half.
+TINY_DEPTH = 4
+
 # Each result element depends on the operands' elements at the same position, and costs a few instructions.
 ELEMENTWISE = frozenset(
     """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atanh atanpi cbrt ceil clamp
@@ -39,6 +42,9 @@ ILL_CONDITIONED = frozenset(
 
 # They turn an operand's absolute error into a relative one, or into another choice.
 MAGNIFYING = frozenset({"argmax", "argmin", "cos", "cospi", "exp", "exp2", "sin", "sinpi", "top_k"})
+
+# They put their operand's elements in order, or pick the first of that order.
+RANKINGS = frozenset({"approx_top_k", "argmax", "argmin", "sort", "top_k"})
 
 
 def is_product(eqn: Any) -> bool:
@@ -84,6 +90,12 @@ def flops(eqn: Any) -> int:
         if ragged in dot_dimensions(eqn)[0][0]:  # each group sums only its own stretch
             return total // max(count(eqn.invars[2].aval.shape[-1:]), 1)
     return total // count(eqn.params.get("lhs_dilation") or ())
+
+
+def free_axes(eqn: Any, side: int) -> list[int]:
+    """The axes of a dot's left (0) or right (1) operand that are neither summed nor shared with the other."""
+    contracted, batch = dot_dimensions(eqn)
+    return [axis for axis in range(eqn.invars[side].aval.ndim) if axis not in (*contracted[side], *batch[side])]
 
 
 def dot_dimensions(eqn: Any) -> Any:

@@ -11,6 +11,7 @@ from mpjax._transform.analysis.facts import Fact
 from mpjax._transform.ir.graph import Graph, Rewrite
 from mpjax._transform.rules.driver import Miss
 from mpjax._transform.rules.precision import Decision, Reason, decisions_in, rounding_of
+from mpjax._transform.rules.sensitive import Marks
 
 
 class Site(NamedTuple):
@@ -26,6 +27,7 @@ class Site(NamedTuple):
         fixed: In a scan's body, the number of leading inputs that are the same in every round.
         carried: In a scan's body, the number of inputs after those that pass from round to round; else None.
         is_loss: Whether its main results go on to the function's loss. What they depend on is then no optimizer's.
+        marks: Its products that are sensitive for what the program around it does with them.
         observer: Called as `observer(plan, step, args, run)` in place of each `run(step, args)`, for `audit`.
     """
 
@@ -38,6 +40,7 @@ class Site(NamedTuple):
     fixed: int = 0
     carried: int | None = None
     is_loss: bool = False
+    marks: Marks = frozenset()
     observer: Callable[..., Sequence[Any]] | None = None
 
 
@@ -72,10 +75,11 @@ class Plan:
             child.rounds for child in inner
         )
 
-    @property
+    @functools.cached_property
     def is_emitted(self) -> bool:
         """Whether the program is rebuilt, rather than called as it is."""
-        return self.rounds or self.site.observer is not None
+        inner = any(child.is_emitted for plans in self.children.values() for child in plans)
+        return self.rounds or inner or self.site.observer is not None or any(d.changes for d in self.decisions)
 
     def all_decisions(self) -> Iterator[Decision]:
         """The decisions at any depth, those of a shared plan once."""

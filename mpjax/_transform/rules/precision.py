@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,14 +15,14 @@ from mpjax._base.internals import scopes
 from mpjax._base.policy import Policy
 from mpjax._transform.analysis.demands import FULL_PRECISION_SCOPE, Demand
 from mpjax._transform.analysis.facts import Facts
-from mpjax._transform.ir.primitives import depth, dot_dimensions
+from mpjax._transform.ir.primitives import TINY_DEPTH, depth, dot_dimensions, size
 from mpjax._transform.ops import fp8
 from mpjax._transform.ops.rounding import Rounding
 
 AUTOCAST_SCOPE = "mpjax.autocast"
 
 _HALVES = (jnp.bfloat16, jnp.float16)
-_TINY_DEPTH = 4
+_PLAIN = (None, jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH)
 
 
 class Reason(enum.Enum):
@@ -31,16 +32,40 @@ class Reason(enum.Enum):
     FP8 = "large enough to gain from FP8"
     ALREADY_HALF = "already half precision"
     OTHER_TYPE = "not a float32 product"
-    TINY = f"sums {_TINY_DEPTH} terms or fewer"
+    TINY = f"sums {TINY_DEPTH} terms or fewer"
     HIGHEST = "asks for its own precision (precision= or jax.default_matmul_precision)"
     SOLVER = "feeds a decomposition, a solve, an integer or a tolerance test"
     TOLERANCE = "inside a loop that tests a tolerance"
+    CANCELLATION = "cancels against a nearly equal term from the same data, as in a variance or a distance"
+    SELECTION = "only selects or moves values, which no rounded product reads next"
+    MAGNIFICATION = "is narrow, or a fixed transform of raw data, and a logarithm or a sine magnifies its error"
+    ROUTER = "scores a few experts, among which a ranking chooses"
+    RECURRENCE = "advances the state of a linear recurrence, which compounds its error"
+    INNER_DERIVATIVE = "part of a derivative inside the loss, which float16 has no range for; bfloat16 has"
     KEEP = "matches keep="
     FULL_PRECISION = "under full_precision"
     INNER_AUTOCAST = "under an autocast of its own"
     OPTIMIZER = "follows the gradient, as an optimizer's products do"
     OPAQUE = "inside an operation that autocast does not enter"
     OFF = "the policy is float32"
+
+    @property
+    def rule(self) -> str:
+        """The name that `explain` shows."""
+        return self.name.lower().replace("_", " ")
+
+
+# Those that `Policy(disable=...)` can turn off.
+SWITCHABLE = (
+    Reason.CANCELLATION,
+    Reason.SELECTION,
+    Reason.MAGNIFICATION,
+    Reason.ROUTER,
+    Reason.RECURRENCE,
+    Reason.INNER_DERIVATIVE,
+)
+# For these, float32 must mean float32. By default a GPU would multiply in TF32, and a TPU in bfloat16.
+FOR_ACCURACY = (Reason.TINY, Reason.SOLVER, Reason.TOLERANCE, Reason.KEEP, Reason.FULL_PRECISION, *SWITCHABLE[:-1])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,6 +79,7 @@ class Decision:
         scope: Its name scope.
         paths: The parameters that feed it.
         kept_by: The `keep` patterns that match either.
+        why_not_fp8: Under `"fp8"`, why a rounded product stays in bfloat16.
     """
 
     eqn: Any
@@ -62,9 +88,15 @@ class Decision:
     scope: str
     paths: tuple[str, ...]
     kept_by: frozenset[str]
+    why_not_fp8: str | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.eqn, name)
+
+    @property
+    def changes(self) -> bool:
+        """Whether it may run otherwise than as written: rounded, or at the highest precision."""
+        return bool(self.rounding) or self.reason in FOR_ACCURACY
 
     def replace(self, **changes: Any) -> "Decision":
         """The same decision about a changed equation."""
@@ -90,15 +122,30 @@ def frozen_by_scope(eqn: Any) -> Reason | None:
     return Reason.FULL_PRECISION if FULL_PRECISION_SCOPE in names else None
 
 
-def decide(eqn: Any, policy: Policy, facts: Facts, demand: Demand, scope: str, frozen: Reason | None) -> Decision:
-    """Applies the rounding rules to one product. `frozen` is a reason to leave all products around it alone."""
+def decide(
+    eqn: Any,
+    policy: Policy,
+    facts: Facts,
+    demand: Demand,
+    scope: str,
+    frozen: Reason | None,
+    sensitivity: Callable[[Any], Reason | None],
+) -> Decision:
+    """Applies the rounding rules to one product.
+
+    `frozen` is a reason to leave all products around it alone, and `sensitivity` finds one in what this one is for.
+    """
     operands = [facts.of(atom) for atom in eqn.invars[:2]]
     weights = [fact for fact in operands if not fact.activation]
     paths = tuple(path for fact in reversed(weights or operands) for path in sorted(fact.paths))
     kept_by = frozenset(p for p in policy.keep if any(re.search(p, name) for name in (scope, *paths)))
-    reason = frozen or _reason_to_keep(eqn, demand, bool(kept_by))
+    reason = frozen or _reason_to_keep(eqn, policy, demand, bool(kept_by))
+    if not reason and any(atom.aval.dtype == F32 for atom in eqn.invars[:2]):
+        reason = sensitivity(eqn)
     if reason:
-        return Decision(eqn, reason, None, scope, paths, kept_by)
+        return Decision(
+            _at_highest_precision(eqn) if reason in FOR_ACCURACY else eqn, reason, None, scope, paths, kept_by
+        )
 
     wide = Demand.OUTPUT | Demand.AUXILIARY | Demand.MAGNIFIED
     if policy.half == jnp.float16:
@@ -115,22 +162,48 @@ def decide(eqn: Any, policy: Policy, facts: Facts, demand: Demand, scope: str, f
     rounding = Rounding(policy.half, result, half_gradients)
     if Demand.STREAM in demand and result != written == F32 and eqn.primitive.name == "dot_general":
         rounding = dataclasses.replace(rounding, result=F32, accumulates=True)
-    if policy.fp8 and fp8.gains(eqn) and Demand.MAGNIFIED not in demand:
+    obstacle = _obstacle_to_fp8(eqn, demand) if policy.fp8 else None
+    if policy.fp8 and not obstacle:
         rounding = dataclasses.replace(rounding, fp8=(fp8.FORWARD, fp8.FORWARD))
-    return Decision(eqn, Reason.FP8 if rounding.fp8 else Reason.ROUNDED, rounding, scope, paths, kept_by)
+    return Decision(eqn, Reason.FP8 if rounding.fp8 else Reason.ROUNDED, rounding, scope, paths, kept_by, obstacle)
 
 
-def _reason_to_keep(eqn: Any, demand: Demand, kept: bool) -> Reason | None:
-    dtypes = [atom.aval.dtype for atom in eqn.invars[:2]]
+def _obstacle_to_fp8(eqn: Any, demand: Demand) -> str | None:
+    if Demand.MAGNIFIED in demand:
+        return "feeds a softmax or a ranking, which would magnify FP8's error"
+    if fp8.gains(eqn):
+        return None
+    if eqn.primitive.name != "dot_general":
+        return "is no plain matmul, and only those have FP8 kernels"
+    if dot_dimensions(eqn)[1][0]:
+        return "has batch axes, which FP8 kernels do not take"
+    if any(side % 16 for side in (depth(eqn), *(size(atom) // depth(eqn) for atom in eqn.invars))):
+        return "has a side that is no multiple of 16, which FP8 kernels need"
+    return "is too small for FP8 to repay the scaling of its operands"
+
+
+def _at_highest_precision(eqn: Any) -> Any:
+    """The rules for derivatives and for `vmap` pass a product's precision on."""
+    if _has_own_precision(eqn) or all(atom.aval.dtype != F32 for atom in eqn.invars[:2]):
+        return eqn
+    return eqn.replace(params=eqn.params | {"precision": (jax.lax.Precision.HIGHEST,) * 2})
+
+
+def _has_own_precision(eqn: Any) -> bool:
     precision = eqn.params["precision"]
-    precisions = precision if type(precision) is tuple else (precision,)
-    plain = (None, jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH)
+    return any(p not in _PLAIN for p in (precision if type(precision) is tuple else (precision,)))
+
+
+def _reason_to_keep(eqn: Any, policy: Policy, demand: Demand, kept: bool) -> Reason | None:
+    dtypes = [atom.aval.dtype for atom in eqn.invars[:2]]
+    # People choose float16 for cards that have no bfloat16, on which a bfloat16 base would run at float32's speed.
+    is_foreign = policy.half == jnp.float16 and jnp.bfloat16 in dtypes
     rules = {
-        Reason.ALREADY_HALF: all(dtype in _HALVES for dtype in dtypes),
+        Reason.ALREADY_HALF: all(dtype in _HALVES for dtype in dtypes) and not is_foreign,
         Reason.OTHER_TYPE: any(d not in (F32, *_HALVES) for d in (*dtypes, eqn.outvars[0].aval.dtype)),
         Reason.KEEP: kept,
-        Reason.HIGHEST: any(p not in plain for p in precisions),
-        Reason.TINY: depth(eqn) <= _TINY_DEPTH,
+        Reason.HIGHEST: _has_own_precision(eqn),
+        Reason.TINY: depth(eqn) <= TINY_DEPTH,
         Reason.SOLVER: Demand.SOLVER in demand,
         Reason.TOLERANCE: Demand.TOLERANCE in demand,
     }

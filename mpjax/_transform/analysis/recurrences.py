@@ -1,0 +1,128 @@
+"""Finds the products that advance a linear recurrence's state, in a loop, unrolled, or in an associative scan.
+
+Nothing squashes such a state, so the rounding of its transition matrix compounds with every step.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from mpjax._base.internals import transforms
+from mpjax._transform.ir import nested
+from mpjax._transform.ir.axes import only_moves_axes
+from mpjax._transform.ir.flatten import step_contents
+from mpjax._transform.ir.graph import Atom, Graph, Step, once_per_graph, variables
+from mpjax._transform.ir.nested import Path
+from mpjax._transform.ir.primitives import ANNOTATIONS, LAYOUT, MOVES, dot_dimensions, free_axes, is_product
+
+# Fewer uses of one matrix are more likely to be layers that share their weights, and compound little.
+_MIN_UNROLLED = 8
+_ADDITIVE = (
+    ANNOTATIONS
+    | LAYOUT
+    | MOVES
+    | {"add", "add_any", "convert_element_type", "cumsum", "dynamic_update_slice", "gather", "neg", "reduce_sum"}
+    | {"scatter", "scatter-add", "select_n", "sub"}
+)
+
+# How a value depends on the state: linearly, through these products, or with None in some other way.
+_Dependence = frozenset[Path] | None
+
+
+@once_per_graph
+def recurrent_products(graph: Graph) -> set[Path]:
+    """Those of `graph` itself, and of the loops that it runs."""
+    dots = [step for step in graph.steps if step.primitive.name == "dot_general"]
+    loops = [step for step in graph.steps if nested.carried(step) and step_contents(step).products]
+    found: set[Path] = {(dot,) for dot in (*_unrolled(graph, dots), *(d for d in dots if _is_pairwise(graph, d)))}
+    return found | {path for loop in loops for path in _in_loop(loop)}
+
+
+def _in_loop(loop: Step) -> Iterator[Path]:
+    body, carried = nested.bodies(loop)[-1], nested.carried(loop)
+    graph, inputs = body.graph, dict(zip(body.operands, body.graph.inputs))
+    slices = graph.downstream(inputs[i] for i in inputs if i >= carried.stop)
+    for i, result in zip(carried, graph.outputs):
+        if not jnp.issubdtype(inputs[i].aval.dtype, jnp.floating):
+            continue
+        known: dict[Atom, _Dependence] = {inputs[i]: frozenset()}
+        # Tangents and cotangents are linear in any loop, so there only fixed coefficients show a linear recurrence.
+        others = [inputs[j] for j in inputs if j >= carried.start and j != i]
+        varying = graph.downstream(others) if {"jvp", "transpose"} & transforms(loop) else {}
+        _follow(graph, known, (), varying)
+        for path in (known.get(result) if variables([result]) else None) or ():
+            if not _is_stacked_layer(path[0], known, slices):
+                yield (loop, *path)
+
+
+def _is_stacked_layer(step: Step, known: dict[Atom, _Dependence], slices: Any) -> bool:
+    """Whether many rows go through a matrix that is new in each round, and that they all share."""
+    if step.primitive.name != "dot_general":
+        return is_product(step) and any(var in slices and var not in known for var in variables(step.invars))
+    state = int(step.invars[0] not in known)
+    is_shared = free_axes(step, state) and not dot_dimensions(step)[1][0]
+    return bool(is_shared and step.invars[1 - state] in slices)
+
+
+def _follow(graph: Graph, known: dict[Atom, _Dependence], path: Path, varying: Any) -> None:
+    """Adds to `known` each value that depends on those in it. A coefficient among `varying` counts as nonlinear."""
+    for step in graph.steps:
+        moving = [i for i, atom in enumerate(step.invars) if variables([atom]) and atom in known]
+        if not moving:
+            continue
+        name, operands = step.primitive.name, [known[step.invars[i]] for i in moving]
+        if (callee := nested.callee(step)) and not varying:
+            inside = {callee.inputs[i]: operand for i, operand in zip(moving, operands)}
+            _follow(callee, inside, (*path, step), varying)
+            pairs = zip(step.outvars, callee.outputs)
+            known.update({var: inside[atom] for var, atom in pairs if variables([atom]) and atom in inside})
+            continue
+        multiplies = name == "mul" or is_product(step) or (name == "div" and moving == [0])
+        is_scaled = (
+            multiplies
+            and len(moving) == 1
+            and not any(var in varying for var in variables([step.invars[1 - moving[0]]]))
+        )
+        through: _Dependence = None
+        if None not in operands and (is_scaled or name in _ADDITIVE) and _is_floating(step.outvars[0]):
+            through = frozenset([(*path, step)] * is_product(step)).union(*filter(None, operands))
+        known.update(dict.fromkeys(step.outvars, through))
+
+
+def _is_floating(atom: Atom) -> bool:
+    return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
+
+
+def _unrolled(graph: Graph, dots: Sequence[Step]) -> Iterator[Step]:
+    """The products that apply one matrix again and again, with only sums and scales between them."""
+
+    def is_linear(step: Step) -> bool:
+        name = step.primitive.name
+        return name in ("add", "sub", *LAYOUT) or (name in ("mul", "div") and not all(x.aval.ndim for x in step.invars))
+
+    uses = defaultdict(list)
+    for dot in dots:
+        for side, matrix in enumerate(dot.invars):
+            uses[side, _source(graph, matrix)].append(dot)
+    for (side, _), chain in uses.items():
+        if len(chain) >= _MIN_UNROLLED and chain[1].invars[1 - side] in graph.downstream(chain[0].outvars, is_linear):
+            yield from chain
+
+
+def _is_pairwise(graph: Graph, dot: Step) -> bool:
+    """Whether `dot` combines neighbours, as `associative_scan` does: it takes the odd or the even half of an array."""
+    sources = [graph.producer(_source(graph, atom)) for atom in dot.invars]
+    for half in sources if all(sources) else ():
+        if half and half.primitive.name == "slice" and 2 in (strides := half.params["strides"] or ()):
+            halves = [s for s in graph.consumers(half.invars[0]) if s.params.get("strides") == strides]
+            if len({s.params["start_indices"][strides.index(2)] % 2 for s in halves}) == 2:
+                return True
+    return False
+
+
+def _source(graph: Graph, atom: Atom) -> Any:
+    while (step := graph.producer(atom)) and step.invars and only_moves_axes(step):
+        atom = step.invars[0]
+    return atom if variables([atom]) else None
