@@ -20,6 +20,7 @@ from mpjax._transform.ir.primitives import PRODUCTS
 from mpjax._transform.rules import copies, epilogues, norms, pooling
 from mpjax._transform.rules.attention.pattern import ATTENTION
 from mpjax._transform.rules.driver import apply_rules
+from mpjax._transform.rules.experts import EXPERTS
 from mpjax._transform.rules.loss.pattern import CROSS_ENTROPY
 from mpjax._transform.rules.plan import Plan, Site
 from mpjax._transform.rules.precision import SWITCHABLE, Reason, decide, frozen_by_scope
@@ -27,7 +28,7 @@ from mpjax._transform.rules.rule import Context
 from mpjax._transform.rules.sensitive import Sensitivity, find_marks, marks_inside
 
 # In the order in which they apply. Larger patterns come first, since a rewrite hides its steps from later rules.
-KERNELS = (ATTENTION, CROSS_ENTROPY)
+KERNELS = (ATTENTION, CROSS_ENTROPY, EXPERTS)
 RULES = (
     *KERNELS,
     pooling.MAX_POOL,

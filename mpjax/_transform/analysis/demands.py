@@ -18,6 +18,7 @@ from mpjax._transform.ir.primitives import (
     LAYOUT,
     MAGNIFYING,
     MOVES,
+    PRODUCTS,
     RANKINGS,
     TINY_DEPTH,
     depth,
@@ -129,7 +130,7 @@ def _through(eqn: Any, results: Sequence[Demand]) -> list[Demand]:
     if is_product(eqn):
         # Rounding anywhere inside an iteration makes it a step function, which may cycle and never converge.
         demand &= Demand.TOLERANCE | Demand.OPERAND
-        demand |= Demand.OPERAND if depth(eqn) > TINY_DEPTH else Demand.NONE
+        demand |= Demand.NONE if name in PRODUCTS and depth(eqn) <= TINY_DEPTH else Demand.OPERAND
     elif name in ("argmax", "argmin", "top_k"):  # a decoding loop tests a choice, not a tolerance
         demand = Demand.MAGNIFIED
     elif name in MAGNIFYING:

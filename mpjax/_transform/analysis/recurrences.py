@@ -15,10 +15,10 @@ from mpjax._transform.ir.axes import only_moves_axes
 from mpjax._transform.ir.flatten import step_contents
 from mpjax._transform.ir.graph import Atom, Graph, Step, once_per_graph, variables
 from mpjax._transform.ir.nested import Path
-from mpjax._transform.ir.primitives import ANNOTATIONS, LAYOUT, MOVES, dot_dimensions, free_axes, is_product
+from mpjax._transform.ir.primitives import ANNOTATIONS, LAYOUT, MOVES, count, dot_dimensions, free_axes, is_product
 
-# Fewer uses of one matrix are more likely to be layers that share their weights, and compound little.
-_MIN_UNROLLED = 8
+# Fewer steps compound little, and are more likely to be layers that share their weights.
+_MIN_STEPS = 8
 _ADDITIVE = (
     ANNOTATIONS
     | LAYOUT
@@ -37,7 +37,11 @@ def recurrent_products(graph: Graph) -> set[Path]:
     dots = [step for step in graph.steps if step.primitive.name == "dot_general"]
     loops = [step for step in graph.steps if nested.carried(step) and step_contents(step).products]
     found: set[Path] = {(dot,) for dot in (*_unrolled(graph, dots), *(d for d in dots if _is_pairwise(graph, d)))}
-    return found | {path for loop in loops for path in _in_loop(loop)}
+    return found | {path for loop in filter(_is_long, loops) for path in _in_loop(loop)}
+
+
+def _is_long(loop: Step) -> bool:
+    return count([loop.params.get("length")]) >= _MIN_STEPS  # one of unknown length counts as long
 
 
 def _in_loop(loop: Step) -> Iterator[Path]:
@@ -107,7 +111,7 @@ def _unrolled(graph: Graph, dots: Sequence[Step]) -> Iterator[Step]:
         for side, matrix in enumerate(dot.invars):
             uses[side, _source(graph, matrix)].append(dot)
     for (side, _), chain in uses.items():
-        if len(chain) >= _MIN_UNROLLED and chain[1].invars[1 - side] in graph.downstream(chain[0].outvars, is_linear):
+        if len(chain) >= _MIN_STEPS and chain[1].invars[1 - side] in graph.downstream(chain[0].outvars, is_linear):
             yield from chain
 
 

@@ -41,7 +41,7 @@ def per_shard(
     split: Labels,
     scatter: Mapping[str, str],
 ) -> PerShard:
-    """`kernel`, partitioned like its first operand.
+    """`kernel`, partitioned along each axis like the first operand that has it.
 
     Args:
         kernel: Returns a list of arrays. On a shard it is also given `places=`, its number along each split label.
@@ -52,8 +52,13 @@ def per_shard(
     """
 
     def partition(mesh: Any, shapes: Sequence[Any], result_shapes: Sequence[Any]) -> tuple[Any, ...]:
-        spec = shapes[0].sharding.spec if shapes[0].sharding else ()  # without Shardy it may not be known yet
-        placed = {label: axes for label, axes in zip(operands[0], spec) if axes and label in split}
+        placed: dict[str, Any] = {}
+        for i, (labels, shape) in enumerate(zip(operands, shapes)):
+            spec = shape.sharding.spec if shape.sharding else ()  # without Shardy it may not be known yet
+            for label, axes in zip(labels, spec):
+                is_free = not {*jax.tree.leaves(axes)} & {*jax.tree.leaves(placed)}
+                if axes and is_free and label in split and not any(label in earlier for earlier in operands[:i]):
+                    placed[label] = axes
 
         def scattered(labels: Labels, shape: Sequence[int]) -> dict[str, Any]:
             sizes = dict(zip(labels, shape))

@@ -18,6 +18,7 @@ from mpjax._transform.ir.primitives import (
     ANNOTATIONS,
     LAYOUT,
     MOVES,
+    PRODUCTS,
     RANKINGS,
     count,
     depth,
@@ -112,7 +113,7 @@ class Sensitivity(NamedTuple):
         demand = self.demands[step.outvars[0]]
         if Demand.OPERAND not in demand or demand & (Demand.DIFFERENCE | Demand.LOGARITHM | Demand.SINE):
             return True
-        return any(map(self.of, filter(is_product, self._readers(step.outvars[0], _REARRANGES))))
+        return any(map(self.of, self._next_products(step, _REARRANGES)))
 
     def _is_selector(self, atom: Atom) -> bool:
         fact = self.facts.of(atom)
@@ -133,7 +134,7 @@ class Sensitivity(NamedTuple):
         if not all(map(self._is_raw, step.invars[:2])):
             return False
         # A Fourier transform by matmul comes before the filter bank that the logarithm reads.
-        later = filter(is_product, self._readers(step.outvars[0], _SIGNAL))
+        later = self._next_products(step, _SIGNAL)
         return bool(demand & (Demand.LOGARITHM | Demand.SINE)) or any(map(self._is_magnified, later))
 
     def _is_fixed(self, atom: Atom) -> bool:
@@ -178,6 +179,9 @@ class Sensitivity(NamedTuple):
         if any(self.graph.producer(var, "random_bits") for var in drawn):
             return False
         return experts < depth(step) if experts <= _FEW else 4 * experts <= depth(step)
+
+    def _next_products(self, step: Step, through: Collection[str]) -> Iterator[Step]:
+        return (reader for reader in self._readers(step.outvars[0], through) if reader.primitive.name in PRODUCTS)
 
     def _readers(self, atom: Atom, through: Collection[str]) -> Iterator[Step]:
         """The steps that read `atom`, or what the primitives in `through` make of it."""
