@@ -5,24 +5,24 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 
 from mpjax._base.dtypes import BF16, F32
-from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy, as_policy
-from mpjax._training.gradients import batch_gradients
-from mpjax._training.graphs import Graph, value_of
+from mpjax._training.compiled import Prepared, Settings, Step, split_settings
+from mpjax._training.gradients import Gradients, batch_gradients
+from mpjax._training.graphs import Graph, Objects, value_of
 from mpjax._training.info import StepInfo
-from mpjax._training.inputs import fold
+from mpjax._training.inputs import check_optimizer, fold
 from mpjax._training.loss_scale import LossScale
+from mpjax._training.objects import put_objects, take_objects
 from mpjax._training.options import Options, step_options, unpack
-from mpjax._training.record import new_record, place_like
+from mpjax._training.record import check_mark, new_record, place_like
 from mpjax._training.storage import store
-from mpjax._training.update import guarded_update, with_loss
+from mpjax._training.update import guarded_update, with_loss, without_loss
 from mpjax._training.weights import check_master_weights
-from mpjax._transform.api.nnx_state import is_nnx
-from mpjax._transform.ir.subsets import pick, put
 
 __all__ = ["Optimizer", "train_step"]
 
@@ -45,6 +45,8 @@ class Optimizer(nnx.Optimizer):
         65536.0
     """
 
+    mpjax: Any
+
     def __init__(
         self,
         model: Any,
@@ -54,27 +56,70 @@ class Optimizer(nnx.Optimizer):
         policy: Policy | str = "bf16",
         loss_scale: LossScale | float | None = None,
     ) -> None:
-        settled, params = as_policy(policy), nnx.as_pure(nnx.state(model, wrt))
-        record = new_record(settled, loss_scale)
-        check_master_weights(params, tx, settled, also=F32)
+        settled = as_policy(policy)
+        check_optimizer("Optimizer", tx)
         super().__init__(model, tx, wrt=wrt)
-        if settled.param == BF16:
-            params, opt_state = store(params, self.opt_state, BF16)
-            nnx.update(model, params)
-            self.opt_state = nnx.data(opt_state)
+        self._initialize(model, settled, loss_scale)
+
+    def _initialize(self, model: Any, policy: Policy, loss_scale: Any) -> None:
+        """Takes on `policy`, for the constructor and for `mpjax.initialize`."""
+        previous = nnx.as_pure(self.mpjax) if hasattr(self, "mpjax") else None
+        record = new_record(policy, None if loss_scale is None else nnx.as_pure(loss_scale), previous)
+        moves = policy.param != (F32 if previous is None else previous.policy.param)
+        if moves and model is None:
+            raise TypeError(f"initialize: {policy!r} stores the weights in another dtype. Pass model= too.")
+        params = self.step[...] if model is None else nnx.as_pure(nnx.state(model, self.wrt))
+        if model is not None:
+            check_master_weights(params, self.tx, policy, also=previous.policy.param if previous and moves else F32)
+            if moves or policy.param == BF16:
+                params, opt_state = store(params, self.opt_state, policy.param)
+                nnx.update(model, params)
+                self.opt_state = nnx.data(opt_state)
         step, record = place_like((self.step[...], record), self.step[...], params)
         self.step.set_value(step)
         self.mpjax = nnx.data(jax.tree.map(nnx.OptState, record))
 
     def update(self, model: Any, grads: Any, /, **kwargs: Any) -> Any:
-        """Applies `grads`, unchecked, as `nnx.Optimizer` does. The train step calls this, so an override runs."""
-        weights = jax.tree.leaves(nnx.state(model, self.wrt)) if self.mpjax.policy.param == BF16 else ()
-        if any(is_floating(weight) and weight.dtype == BF16 for weight in weights):
-            raise TypeError(
-                "Optimizer.update would round small updates away from weights stored in bfloat16. "
-                "Train them with mpjax.nnx.train_step."
-            )
-        return super().update(model, grads, **kwargs)
+        """Applies unscaled gradients as `nnx.Optimizer` does, guarded as in the train step, and returns the updates.
+
+        If they or the update are not finite, only `step` and `mpjax` change, and the updates are zero. The loss scale
+        is adjusted, and weights stored in bfloat16 are rounded stochastically. The train step calls this method too,
+        so an override runs.
+        """
+        if getattr(self, "_inside_guard", False):
+            return super().update(model, grads, **kwargs)
+        check_mark(value_of(self.mpjax.mark), self.mpjax.policy)
+        objects, (named, settings) = Objects(model, self, []), split_settings(kwargs)
+        grads = nnx.as_pure(nnx.state(grads, self.wrt) if _has_variables(grads) else grads)
+        outcome, updates = _update(objects.values, grads, named, definition=objects.definition, settings=settings)
+        objects.update(outcome)
+        return updates
+
+
+def _has_variables(tree: Any) -> bool:
+    def is_variable(node: Any) -> bool:
+        return isinstance(node, nnx.Variable)
+
+    return any(map(is_variable, jax.tree.leaves(tree, is_leaf=is_variable)))
+
+
+@functools.partial(jax.jit, static_argnames=("definition", "settings"))
+def _update(values: Any, grads: Any, named: dict[str, Any], *, definition: Any, settings: Settings) -> Any:
+    graph = Graph(definition, values)
+    optimizer, params = _trained(graph)
+    given = dict(zip(graph.names(0, grads), (leaf for _, leaf in nnx.to_flat_state(grads))))
+    if missing := [name for name in params if name not in given]:
+        raise ValueError(
+            f"Optimizer.update: there is no gradient for {missing[0]!r}, which wrt={optimizer.wrt!r} selects. "
+            "Differentiate with argnums=nnx.DiffState(0, wrt)."
+        )
+    grads = {name: jnp.zeros_like(x, F32) if given[name] is None else given[name] for name, x in params.items()}
+
+    def update(model: Any, optimizer: Any, grads: Any) -> Any:
+        return Optimizer.update(optimizer, model, grads, **named, **dict(settings))
+
+    values, updates, _ = _guarded(graph, optimizer, without_loss(grads, optimizer.mpjax.policy), update, keep=True)
+    return graph.outcome(values, {}, donated=False), updates
 
 
 def train_step(
@@ -84,12 +129,14 @@ def train_step(
     accumulate: int = 1,
     weight: str | Callable[[Any], Any] | None = None,
     axis_name: Any = None,
+    separate: Any = None,
     donate: bool = False,
-) -> Callable[..., StepInfo]:
-    """Builds a jitted step, `info = step(model, optimizer, batch, *rest, rng=None)`, that updates both in place.
+) -> Any:
+    """Builds a jitted step, `info = step(model, optimizer, batch, *rest, rng=None, **kw)`, that updates both in place.
 
-    What the loss does to the model's variables, and to NNX objects among `rest`, reaches the caller. A skipped step
+    What the loss does to the model, and to NNX objects among its other arguments, reaches the caller. A skipped step
     keeps the weights, the optimizer's state and the statistics, while `optimizer.step` and random streams advance.
+    The step has `trace` and `lower`, as a jitted function has.
 
     Args:
         loss_fn: `loss_fn(model, batch, *rest) -> loss`, or `(loss, aux)` with `has_aux`.
@@ -97,6 +144,7 @@ def train_step(
         accumulate: Likewise.
         weight: Likewise.
         axis_name: Likewise. Each shard draws its own numbers from the model's random streams.
+        separate: Likewise.
         donate: Whether to reuse the variables' buffers, which invalidates other references to those arrays.
 
     Example:
@@ -108,114 +156,133 @@ def train_step(
         >>> bool(info.skipped), model.bias[...].tolist()
         (False, [-0.25, -0.25])
     """
-    options = step_options(loss_fn, accumulate, weight, axis_name)
+    return _ModuleStep(loss_fn, step_options(loss_fn, accumulate, weight, axis_name, separate), has_aux, donate)
 
-    @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2,) if donate else ())
-    def pure_step(definition: Any, layout: Any, before: Any, batch: Any, arrays: Any, *, rng: Any = None) -> Any:
-        def call(model: Any, others: Any, batch: Any, arrays: Any, rng: Any) -> Any:
-            structure, positions = layout
-            rest = structure.unflatten(put(arrays, positions, others))
-            output = loss_fn(model, batch, *rest, **({} if rng is None else {"rng": rng}))
-            return unpack(output, 2, "(loss, aux)") if has_aux else (output, None)
 
-        graph = Graph(definition, before)
-        values, sown, removed, info = _step(call, options, graph, batch, arrays, rng)
-        # Frozen weights stay out of the results, which would copy them. Donated ones must come back.
-        values = {name: value for name, value in values.items() if donate or not _same(value, graph.values[name])}
-        bare = {name: values.pop(name) for name in list(values) if not isinstance(graph.leaves[name], nnx.Variable)}
-        gone = {i: None for i, name in enumerate(graph.leaves) if name in removed}  # keys cross jit as they are
-        return [values.get(name) for name in graph.leaves], graph.state(bare | sown), gone, info
+class _ModuleStep(Step):
+    """The step for a module and its optimizer."""
 
-    def step(model: Any, optimizer: Optimizer, batch: Any, *rest: Any, **keys: Any) -> StepInfo:
-        # NNX's transformations refuse a function with a keyword-only parameter, so `rng` is not declared here.
+    def __init__(self, loss_fn: Callable[..., Any], options: Options, has_aux: bool, donate: bool) -> None:
+        super().__init__(options)
+
+        def step(values: Any, given: Any, rng: Any, *, definition: Any, settings: Settings) -> Any:
+            def call(nodes: Any, given: Any, rng: Any) -> Any:
+                batch, (args, named) = put_objects(given, nodes[2])
+                keys = named | dict(settings) | ({} if rng is None else {"rng": rng})
+                output = loss_fn(nodes[0], batch, *args, **keys)
+                return unpack(output, 2, "(loss, aux)") if has_aux else (output, None)
+
+            graph = Graph(definition, values)
+            values, created, info = _step(call, options, graph, given, rng)
+            return graph.outcome(values, created, donated=donate), info
+
+        self._jitted = jax.jit(step, static_argnames=("definition", "settings"), donate_argnums=(0,) if donate else ())
+
+    def prepare(self, model: Any, optimizer: Optimizer, batch: Any, *rest: Any, **keywords: Any) -> Prepared:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 f"mpjax.nnx.train_step: the second argument, a {type(optimizer).__name__}, has no policy. "
                 "Create it with mpjax.nnx.Optimizer(model, tx, wrt=nnx.Param, policy='bf16')."
             )
-        leaves, structure = jax.tree.flatten(rest, is_leaf=is_nnx)
-        positions = tuple(i for i, leaf in enumerate(leaves) if is_nnx(leaf))
-        nodes = (model, optimizer, pick(leaves, positions))
-        # Plain lists cross the jit boundary at a fraction of the cost of an nnx.State.
-        definition, flat = nnx.flatten(nodes)
-        arrays = put(leaves, positions, [None] * len(positions))
-        before = list(map(value_of, flat.leaves))
-        after, attributes, removed, info = pure_step(definition, (structure, positions), before, batch, arrays, **keys)
-        for variable, value in zip(flat.leaves, after):
-            if value is not None:
-                variable.set_raw_value(value)
-        nnx.update(nodes, attributes)
-        if removed:
-            popped = {id(leaf) for leaf in pick(flat.leaves, removed)}
-            for node in (model, *nodes[2]):
-                if not isinstance(node, nnx.Variable):
-                    nnx.pop(node, lambda _, leaf: id(leaf) in popped)
-        return info
+        self._check_restored(value_of(optimizer.mpjax.mark), optimizer.mpjax.policy)
+        rng, (named, settings) = keywords.pop("rng", None), split_settings(keywords)
+        given, others = take_objects((batch, (rest, named)))
+        objects = Objects(model, optimizer, others)
 
-    return step
+        def finish(results: Any) -> StepInfo:
+            objects.update(results[0])
+            self._remember(value_of(optimizer.mpjax.mark))
+            return results[1]
+
+        static = {"definition": objects.definition, "settings": settings}
+        return Prepared(self._jitted, (objects.values, given, rng), {}, static, finish)
+
+    def __call__(self, model: Any, optimizer: Optimizer, batch: Any, *rest: Any, **keywords: Any) -> StepInfo:
+        # NNX's transformations refuse a function with a keyword-only parameter, so `rng` is not declared here.
+        return self.prepare(model, optimizer, batch, *rest, **keywords).run()
+
+    def trace(self, *args: Any, **kwargs: Any) -> Any:
+        return _Stage(super().trace(*args, **kwargs), self, self.prepare(*args, **kwargs).static)
 
 
-def _step(call: Callable[..., Any], options: Options, graph: Graph, batch: Any, arrays: Any, rng: Any) -> Any:
-    """Returns the graph's new values, the variables that the loss created and removed, and the report."""
+class _Stage:
+    """JAX's traced, lowered or compiled form of an NNX step. The compiled one is called as the step is."""
+
+    def __init__(self, stage: Any, step: Step, static: dict[str, Any]) -> None:
+        self._stage, self._step, self._static = stage, step, static
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage, name)
+
+    def lower(self, *args: Any, **kwargs: Any) -> "_Stage":
+        return _Stage(self._stage.lower(*args, **kwargs), self._step, self._static)
+
+    def compile(self, *args: Any, **kwargs: Any) -> "_Stage":
+        return _Stage(self._stage.compile(*args, **kwargs), self._step, self._static)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> StepInfo:
+        call = self._step.prepare(*args, **kwargs)
+        if call.static != self._static:
+            raise TypeError(
+                "This step was compiled for modules with other attributes, or for other flags. Compile it again, as "
+                "after model.train() or model.eval()."
+            )
+        return call._replace(jitted=self._stage, static={}).run()
+
+
+def _trained(graph: Graph) -> tuple[Any, dict[str, Any]]:
+    """The graph's optimizer, and the weights that it trains."""
     model, optimizer, _ = graph.build({})
-    record, count = nnx.as_pure(optimizer.mpjax), optimizer.step[...]
     trained = nnx.as_pure(nnx.state(model, optimizer.wrt))
-    check_master_weights(trained, optimizer.tx, record.policy)
-    params = {name: graph.values[name] for name in graph.names(0, trained)}
+    check_master_weights(trained, optimizer.tx, optimizer.mpjax.policy)
+    return optimizer, {name: graph.values[name] for name in graph.names(0, trained)}
+
+
+def _step(call: Callable[..., Any], options: Options, graph: Graph, given: Any, rng: Any) -> Any:
+    """Returns the graph's new values, the variables that the loss created, and the report."""
+    optimizer, params = _trained(graph)
     taken = {*params, *graph.names(1, nnx.state(optimizer))}
     variables = {name: value for name, value in graph.values.items() if name not in taken}
 
-    def of_type(kind: Any) -> set[str]:
-        return {name for name, leaf in graph.leaves.items() if isinstance(leaf, kind)}
+    def objective(params: Any, variables: dict[str, Any], batch: Any, rest: Any, rng: Any) -> Any:
+        run = functools.partial(call, given=(batch, rest), rng=rng)
+        (loss, aux), changed, created = graph.run(run, params | variables, options.axes)
+        return loss, changed, (aux, created)
 
-    # nnx.scan and its like hand back every variable as a new value, so weights and keys are taken as constant.
-    keys, constant = of_type(nnx.RngKey), {*params, *of_type(nnx.Param | nnx.RngKey)}
-    sown_forms: dict[str, Any] = {}
-    removed: set[str] = set()
+    record, rng = nnx.as_pure(optimizer.mpjax), fold(rng, optimizer.step[...])
+    result = batch_gradients(
+        objective, options, record, params, variables, given[0], given[1], rng, graph.totals(options.axes)
+    )
+    aux, created = result.aux
 
-    def objective(params: Any, variables: dict[str, Any], batch: Any, arrays: Any, rng: Any) -> Any:
-        values = params | variables
-        if options.axes:
-            values |= fold({name: values[name] for name in keys}, jax.lax.axis_index(options.axes))
-        model, _, others = graph.build(values)
-        loss, aux = call(model, others, batch, arrays, rng)
-        changed, sown, leaves = {}, {}, graph.read((model, None, others))
-        removed.update(variables.keys() - leaves.keys())
-        for name, leaf in leaves.items():
-            if name not in values or _form(value_of(leaf)) != _form(values[name]):
-                sown[name], sown_forms[name] = jax.tree.flatten(leaf)
-            elif name not in constant and not _same(value_of(leaf), values[name]):
-                changed[name] = value_of(leaf)
-        return loss, changed, (aux, sown)
-
-    totals = graph.names_within(nnx.metrics.Average) if options.axes else ()
-    result = batch_gradients(objective, options, record, params, variables, batch, arrays, fold(rng, count), totals)
-    aux, sown = result.aux
-
-    def apply(values: dict[str, Any], grads: dict[str, Any]) -> dict[str, Any]:
-        nodes = model, optimizer, _ = graph.build(values | result.changed)
+    def update(model: Any, optimizer: Any, grads: Any) -> None:
         optimizer.tx = with_loss(optimizer.tx, result.loss)
-        optimizer.update(model, graph.state(graph.wrap(grads))[0])
-        return {name: value_of(leaf) for name, leaf in graph.read(nodes).items()}
+        optimizer.update(model, grads)
 
-    values, record, info = guarded_update(
+    values, _, info = _guarded(graph, optimizer, result._replace(aux=aux), update, keep=False)
+    return values | graph.streams(result.changed), created, info
+
+
+def _guarded(graph: Graph, optimizer: Any, result: Gradients, update: Callable[..., Any], *, keep: bool) -> Any:
+    """The graph's values after `update(model, optimizer, grads)` or a skip, its updates if `keep`, and the report."""
+
+    def apply(before: Any, grads: dict[str, Any]) -> Any:
+        nodes = model, optimizer, _ = graph.build(before[0] | result.changed)
+        optimizer._inside_guard = True
+        updates = update(model, optimizer, graph.state(graph.wrap(grads))[0])
+        return {name: value_of(leaf) for name, leaf in graph.read(nodes).items()}, updates
+
+    count = optimizer.step[...]
+    zeros = nnx.as_pure(graph.state(graph.wrap(jax.tree.map(jnp.zeros_like, result.grads)))[0]) if keep else None
+    (values, updates), record, info = guarded_update(
         apply,
-        graph.values,
-        record,
-        result._replace(aux=aux),
-        variables=variables,
+        (graph.values, zeros),
+        nnx.as_pure(optimizer.mpjax),
+        result,
+        variables=graph.values,
         opt_state=optimizer.opt_state,
         step=count,
     )
-    values |= {name: result.changed[name] for name in of_type(nnx.RngCount).intersection(result.changed)}
     ours = nnx.State({"step": count + 1, "mpjax": nnx.state(jax.tree.map(nnx.OptState, record))})
     values |= dict(zip(graph.names(1, ours), (value_of(leaf) for _, leaf in nnx.to_flat_state(ours))))
-    return values, {name: sown_forms[name].unflatten(leaves) for name, leaves in sown.items()}, removed, info
-
-
-def _same(new: Any, old: Any) -> bool:
-    return all(a is b for a, b in zip(jax.tree.leaves(new), jax.tree.leaves(old)))
-
-
-def _form(value: Any) -> Any:
-    return jax.tree.structure(value), [jax.numpy.shape(leaf) for leaf in jax.tree.leaves(value)]
+    return values, updates, info

@@ -27,6 +27,24 @@ def tracked(axes: Axes) -> Axes:
         ) from error
 
 
+def separate_axes(axes: Axes, asked: Axes | None) -> Axes:
+    """The axes around a step that hold separate models: those `asked` for, or all if that is None.
+
+    Raises for any other axis outside `axes` along which JAX cannot tell whether replicas would drift apart.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    others = tuple(axis for axis in mesh.manual_axes if axis not in axes and mesh.shape[axis] > 1)
+    if asked is None:
+        return others
+    if unnamed := tuple(axis for axis in others if axis not in asked and not tracked((axis,))):
+        raise ValueError(
+            f"train_step: the step runs under pmap or shard_map(check_vma=False) along {unnamed!r}, where each device "
+            f"would train a replica of its own. To train one model, pass axis_name={(*axes, *unnamed)!r}, and give "
+            f"pmap the same axis_name. For separate models pass separate={unnamed!r}, or axis_name=() for all axes."
+        )
+    return tuple(axis for axis in others if axis in asked)
+
+
 def vary(tree: T, axes: Iterable[Hashable]) -> T:
     """Marks every leaf as varying along the tracked `axes`."""
 

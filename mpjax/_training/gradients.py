@@ -1,6 +1,7 @@
 """The loss and gradient of a whole batch, over its micro-batches and shards."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -12,16 +13,17 @@ from mpjax._base.dtypes import BF16, F32
 from mpjax._base.internals import varying_axes
 from mpjax._base.paths import is_floating
 from mpjax._training import parts
-from mpjax._training.axes import Axes, largest, ordered, replicated_along, tracked, vary
-from mpjax._training.inputs import explained, fold
+from mpjax._training.axes import Axes, largest, ordered, replicated_along, separate_axes, tracked, vary
+from mpjax._training.inputs import check_rows_are_in_batch, explained, fold
 from mpjax._training.layout import keep_sharding
 from mpjax._training.options import Options
 from mpjax._training.record import Record
 from mpjax._training.storage import widen
 from mpjax._transform.api.gradients import value_and_grad
 
-# (params, variables, batch, rest, rng) -> (loss, the variables that it changed, aux)
-Objective = Callable[[Any, dict[str, Any], Any, tuple[Any, ...], Any], tuple[Any, dict[str, Any], Any]]
+# (params, variables, batch, rest, rng) -> (loss, the variables that it changed, aux). `rest` is the later positional
+# and keyword arguments. If `params` is a flat dict, weights that the loss wrote to are among the changes.
+Objective = Callable[[Any, dict[str, Any], Any, Any, Any], tuple[Any, dict[str, Any], Any]]
 
 
 class Gradients(NamedTuple):
@@ -41,7 +43,7 @@ def batch_gradients(
     params: Any,
     variables: dict[str, Any],
     batch: Any,
-    rest: tuple[Any, ...],
+    rest: Any,
     rng: Any,
     totals: Collection[str] = (),
 ) -> Gradients:
@@ -50,6 +52,7 @@ def batch_gradients(
     The variables named in `totals` take what every shard adds to them. Shards agree on the others.
     """
     axes, marked = options.axes, tracked(options.axes)
+    params, variables = vary((params, variables), tracked(separate_axes(axes, options.separate)))
     params = widen(params) if record.policy.param == BF16 else params
     policy = dataclasses.replace(record.policy, output=None)  # It would round the loss and the statistics.
     count = options.parts * lax.axis_size(axes)
@@ -57,9 +60,11 @@ def batch_gradients(
     local_params, local_variables = vary((params, variables | shares), marked)
     rng = fold(rng, lax.axis_index(axes)) if axes else rng
 
-    def one_part(variables: dict[str, Any], part: Any, weight: Any, rng: Any) -> tuple[Any, Any, dict[str, Any], Any]:
+    def one_part(
+        params: Any, variables: dict[str, Any], part: Any, weight: Any, rng: Any
+    ) -> tuple[Any, Any, dict[str, Any], Any]:
         def loss_fn(params: Any, variables: dict[str, Any], part: Any, rest: Any, rng: Any, weight: Any) -> Any:
-            with explained(part, rest, options):
+            with explained(rest, options):
                 loss, changed, aux = objective(params, variables, part, rest, rng)
             # Each part is differentiated as its share of the whole batch's loss. Its values then round, and overflow,
             # as they would in one piece, and shards may pass gradients to each other, as under a synchronised norm.
@@ -68,14 +73,15 @@ def batch_gradients(
             return loss if count == 1 else loss / count, (changed, aux)
 
         (loss, (changed, aux)), grads = value_and_grad(loss_fn, policy, has_aux=True)(
-            local_params, variables, part, rest, rng, weight, loss_scale=record.loss_scale
+            params, variables, part, rest, rng, weight, loss_scale=record.loss_scale
         )
-        grads = jax.tree.map(lambda x, grad: jnp.zeros_like(x, F32) if grad is None else grad, local_params, grads)
-        changed = {name: jax.tree.map(_stored_like, new, variables[name]) for name, new in changed.items()}
+        grads = jax.tree.map(lambda x, grad: jnp.zeros_like(x, F32) if grad is None else grad, params, grads)
+        before = _old_values(changed, params, variables)
+        changed = {name: jax.tree.map(_stored_like, new, before[name]) for name, new in changed.items()}
         if weight is not None:
             loss, grads = jax.tree.map(lambda x: jnp.where((weight > 0) | jnp.isfinite(x), x, 0), (loss, grads))
             changed = {
-                name: jax.tree.map(lambda new, old: jnp.where(weight > 0, new, old), value, variables[name])
+                name: jax.tree.map(lambda new, old: jnp.where(weight > 0, new, old), value, before[name])
                 for name, value in changed.items()
             }
         return loss, grads, vary(changed, marked), aux
@@ -83,10 +89,14 @@ def batch_gradients(
     part_at, rows = parts.split(batch, options.parts)
     weights, has_weight = parts.relative_weights(options, part_at)
     if options.parts == 1:
-        loss, grads, changed, aux = one_part(local_variables, batch, None if weights is None else weights[0], rng)
+        first = None if weights is None else weights[0]
+        loss, grads, changed, aux = one_part(local_params, local_variables, batch, first, rng)
     else:
+        check_rows_are_in_batch(functools.partial(objective, local_params, local_variables), batch, rest, rng)
         loss, grads, changed, aux = _accumulate(
-            lambda variables, i: one_part(variables, part_at(i), None if weights is None else weights[i], fold(rng, i)),
+            lambda i, params, variables: one_part(
+                params, variables, part_at(i), None if weights is None else weights[i], fold(rng, i)
+            ),
             options.parts,
             local_params,
             local_variables,
@@ -107,8 +117,9 @@ def batch_gradients(
 
         loss = lax.psum(loss, axes)
         grads = jax.tree.map(lambda grad, param: _sum_gradient(grad, param, axes), grads, params)
+        before = _old_values(changed, params, variables)
         changed = {
-            name: jax.tree.map(add_up if name in totals else agree, value, variables[name])
+            name: jax.tree.map(add_up if name in totals else agree, value, before[name])
             for name, value in changed.items()
         }
         aux = jax.tree.map(lambda x: x if jnp.ndim(x) else parts.shard_mean(vary(x, marked), weight, axes), aux)
@@ -116,18 +127,26 @@ def batch_gradients(
     return Gradients(loss, grads, changed, record.policy.cast_to_output(aux), has_weight)
 
 
+def _old_values(changed: dict[str, Any], params: Any, variables: dict[str, Any]) -> dict[str, Any]:
+    """What an objective's changes replace."""
+    return {name: variables[name] if name in variables else params[name] for name in changed}
+
+
 def _accumulate(
     run_part: Callable[..., Any], count: int, params: Any, variables: dict[str, Any]
 ) -> tuple[Any, Any, dict[str, Any], Any]:
     def body(carry: Any, index: jax.Array) -> Any:
-        total, variables = carry
-        loss, grads, changed, aux = run_part(variables, index)
+        total, params, variables = carry
+        loss, grads, changed, aux = run_part(index, params, variables)
+        if written := {name: value for name, value in changed.items() if name not in variables}:
+            params = params | written
+        variables = {name: changed.get(name, value) for name, value in variables.items()}
         # The dict of Nones takes the changed names out of the loop.
-        return (jax.tree.map(jnp.add, total, grads), variables | changed), (loss, aux, dict.fromkeys(changed))
+        return (jax.tree.map(jnp.add, total, grads), params, variables), (loss, aux, dict.fromkeys(changed))
 
     zeros = jax.tree.map(lambda x: keep_sharding(jnp.zeros_like(x, jnp.promote_types(x.dtype, jnp.float32)), x), params)
-    (total, variables), (losses, aux, names) = lax.scan(body, (zeros, variables), jnp.arange(count))
-    return losses.sum(), total, {name: variables[name] for name in names}, aux
+    (total, *after), (losses, aux, names) = lax.scan(body, (zeros, params, variables), jnp.arange(count))
+    return losses.sum(), total, _old_values(names, *after), aux
 
 
 def _on_first_shard(total: Any, axes: Axes) -> jax.Array:

@@ -17,7 +17,9 @@ class Reason(enum.IntEnum):
         NONFINITE_STATE: A mutable value, such as a running variance, became inf or NaN.
         HUGE_GRADIENT: The gradient was finite, but its square is not, which would ruin the optimizer's moments.
         NO_WEIGHT: `weight=` gave zero for the whole batch, or a negative or non-finite number for a part.
-        CHECKPOINT_MISMATCH: The state was restored from a checkpoint of another policy or a later format.
+        CHECKPOINT_MISMATCH: The state is from a checkpoint of another policy or a later format, and the step ran
+            inside another transformation, where it cannot raise.
+        NONFINITE_UPDATE: The gradients were finite, but the optimizer made inf or NaN of them.
 
     Example:
         >>> Reason(1).name
@@ -32,6 +34,7 @@ class Reason(enum.IntEnum):
     HUGE_GRADIENT = 5
     NO_WEIGHT = 6
     CHECKPOINT_MISMATCH = 7
+    NONFINITE_UPDATE = 8
 
 
 class StepInfo(NamedTuple):

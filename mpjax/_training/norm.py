@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -36,9 +37,9 @@ def global_norm(grads: Sequence[jax.Array], apart: frozenset[Hashable]) -> tuple
     return jnp.where(fits, jnp.sqrt(plain), jnp.sqrt(shrunk) / _SHRINK), jnp.isfinite(shrunk), fits
 
 
-def _sum_squares(x: jax.Array, axis: int | None = None) -> tuple[jax.Array, jax.Array]:
+def _sum_squares(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     x = x.astype(jnp.float32)
-    return jnp.square(x).sum(axis), jnp.square(x * _SHRINK).sum(axis)
+    return jnp.square(x).sum(), jnp.square(x * _SHRINK).sum()
 
 
 def _leaf_by_leaf(*leaves: jax.Array) -> jax.Array:
@@ -56,7 +57,10 @@ def _in_few_kernels(*leaves: jax.Array) -> jax.Array:
 @jax.jit
 def _by_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     row = math.gcd(x.size, _ROW)
-    return _sum_squares(x.reshape(-1, row), 1) if row >= 256 else _sum_squares(x)
+    x = (x.reshape(-1, row) if row >= 256 else x.reshape(1, -1)).astype(jnp.float32)
+    # One reduction of two operands. XLA does not always join two of one, and would then read the leaf twice.
+    zeros = (np.float32(0), np.float32(0))
+    return lax.reduce((jnp.square(x), jnp.square(x * _SHRINK)), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (1,))
 
 
 def _total(pairs: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:

@@ -10,14 +10,22 @@ from mpjax._training.axes import Axes
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """How a step splits its batch and joins the results. A `weight` of `None` means equal parts."""
+    """How a step splits its batch and joins the results.
+
+    Attributes:
+        parts: The number of micro-batches.
+        weight: What a part counts for; `None` for equal parts.
+        axes: The named axes that the batch is spread over.
+        separate: The named axes that hold separate models; `None` for all that there are.
+    """
 
     parts: int
     weight: Callable[[Any], Any] | None
     axes: Axes
+    separate: Axes | None
 
 
-def step_options(loss_fn: Any, accumulate: Any, weight: Any, axis_name: Any) -> Options:
+def step_options(loss_fn: Any, accumulate: Any, weight: Any, axis_name: Any, separate: Any) -> Options:
     """Checks the arguments of `train_step`."""
     if not callable(loss_fn):
         raise TypeError(f"train_step: loss_fn must be a function, but got {type(loss_fn).__name__}.")
@@ -34,8 +42,15 @@ def step_options(loss_fn: Any, accumulate: Any, weight: Any, axis_name: Any) -> 
         )
     if not (weight is None or callable(weight) or (isinstance(weight, str) and weight.strip().lower() == "equal")):
         raise ValueError(f"train_step: weight={weight!r:.80} is not understood. {choices}")
-    axes = () if axis_name is None else tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    return Options(int(accumulate), weight if callable(weight) else None, axes)
+    axes, apart = _as_axes(axis_name), _as_axes(separate)
+    if both := [axis for axis in axes if axis in apart]:
+        raise ValueError(f"train_step: {both[0]!r} is in both axis_name and separate. Name it in one.")
+    all_apart = axis_name is not None and not axes and not apart
+    return Options(int(accumulate), weight if callable(weight) else None, axes, None if all_apart else apart)
+
+
+def _as_axes(names: Any) -> Axes:
+    return () if names is None else tuple(names) if isinstance(names, tuple | list) else (names,)
 
 
 def unpack(output: Any, length: int, form: str) -> Any:

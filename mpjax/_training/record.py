@@ -97,7 +97,7 @@ def _as_loss_scale(loss_scale: Any) -> LossScale | None:
 
 
 def _stored_mark(mark: Any) -> int:
-    return int(np.ravel(mark.addressable_data(0) if isinstance(mark, jax.Array) else mark)[0])
+    return int(np.ravel(jax.device_get(mark.addressable_data(0)) if isinstance(mark, jax.Array) else mark)[0])
 
 
 def _check_version(mark: int) -> None:
@@ -112,17 +112,24 @@ def _leaves(record: Record) -> dict[str, Any]:
     return {name: value for name, value in vars(record).items() if name != "policy"}
 
 
-def _restore(template: Record, stored: dict[str, Any]) -> Record:
-    mark, expected = _stored_mark(stored["mark"]), int(policy_mark(template.policy))
-    _check_version(mark)
-    if mark != expected:
-        compute, param = _DTYPE_CODES[mark >> 20 & 0xF], _DTYPE_CODES[mark >> 16 & 0xF]
-        keep = " and other keep= patterns" if (mark ^ expected) & 0xFFFF else ""
+def check_mark(mark: Any, policy: Policy) -> None:
+    """Raises if `mark`, unless it is abstract, comes from a checkpoint of another policy or a later format."""
+    if isinstance(mark, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return
+    stored, expected = _stored_mark(mark), int(policy_mark(policy))
+    _check_version(stored)
+    if stored != expected:
+        compute, param = _DTYPE_CODES[stored >> 20 & 0xF], _DTYPE_CODES[stored >> 16 & 0xF]
+        keep = " and other keep= patterns" if (stored ^ expected) & 0xFFFF else ""
         raise ValueError(
             f"The checkpoint was written under Policy({compute!r}, param={param!r}){keep}, but is being restored into "
-            f"a state with {template.policy!r}. Restore it under its own policy; "
-            "mpjax.initialize(state, new_policy) then switches."
+            f"a state with {policy!r}. Restore it under its own policy. Then mpjax.initialize(state, new_policy) "
+            "switches, or in NNX, mpjax.initialize(optimizer, new_policy, model=model)."
         )
+
+
+def _restore(template: Record, stored: dict[str, Any]) -> Record:
+    check_mark(stored["mark"], template.policy)
     if (stored["loss_scale"] is None) != (template.loss_scale is None):
         # A scale is optional outside float16, and the checkpoint decides.
         template = Record(template.policy, 0, None if stored["loss_scale"] is None else LossScale(), 0, 0)

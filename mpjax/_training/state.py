@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 from typing import Any, TypeVar
 
 import jax
@@ -10,26 +11,34 @@ from flax import struct
 
 from mpjax._base.dtypes import BF16, F32
 from mpjax._base.policy import Policy, as_policy
+from mpjax._training.direct import apply_gradients
+from mpjax._training.inputs import check_optimizer
 from mpjax._training.loss_scale import LossScale
-from mpjax._training.record import new_record, place_like
-from mpjax._training.storage import store
+from mpjax._training.record import Record, new_record, place_like
+from mpjax._training.storage import store, widen_copies
 from mpjax._training.weights import check_master_weights
+from mpjax._transform.api.keras_state import is_layer
+from mpjax._transform.api.nnx_state import is_nnx
 
 State = TypeVar("State")
 
 
-def initialize(state: State, policy: Policy | str = "bf16", *, loss_scale: LossScale | float | None = None) -> State:
+def initialize(
+    state: State, policy: Policy | str = "bf16", *, loss_scale: LossScale | float | None = None, model: Any = None
+) -> State:
     """Returns `state` with the policy, the loss scale and the skip counters in one more field, `mpjax`.
 
     The result is an instance of a subclass of `type(state)`, so ordinary checkpoints hold the new field, and the
     optimizer's state carries on. A state that was initialized before keeps its counters, and its scale too unless the
-    compute dtype changes.
+    compute dtype changes. Its `apply_gradients` takes unscaled gradients, and is guarded as the train step is.
 
     Args:
-        state: A `flax.training.train_state.TrainState`, of any subclass.
+        state: A `flax.training.train_state.TrainState`, of any subclass. An `mpjax.nnx.Optimizer` is changed in
+            place, and so is a `keras.Model`, whose `fit`, `evaluate` and `predict` then run under the policy.
         policy: A `Policy`, or its name. With `param="bf16"`, the weights and the optimizer's moments are narrowed.
         loss_scale: A `LossScale`, or a number for a dynamic one to start from. By default `"f16"` gets `LossScale()`
             and other policies none.
+        model: With an NNX optimizer, the module that it trains. Needed only to change the policy's `param`.
 
     Raises:
         CheckError: If the optimizer trains weights that are neither float32 nor the policy's `param` dtype.
@@ -42,7 +51,17 @@ def initialize(state: State, policy: Policy | str = "bf16", *, loss_scale: LossS
         >>> isinstance(state, TrainState), float(state.mpjax.loss_scale.value)
         (True, 65536.0)
     """
+    if is_layer(state):  # Keras is optional, and slow to import.
+        importlib.import_module("mpjax._training.keras_model").initialize_model(state, as_policy(policy), loss_scale)
+        return state
+    if is_nnx(state) and hasattr(state, "_initialize"):
+        state._initialize(model, as_policy(policy), loss_scale)
+        return state
     _check_state("initialize", state)
+    if model is not None:
+        raise TypeError("initialize: model= goes with an mpjax.nnx.Optimizer, but got a TrainState. Leave it out.")
+    if getattr(state, "tx", None) is not None:
+        check_optimizer("initialize", state.tx)  # type: ignore[attr-defined]
     settled, previous = as_policy(policy), getattr(state, "mpjax", None)
     record = new_record(settled, loss_scale, previous)
     if previous is not None and previous.policy.param != settled.param:
@@ -51,6 +70,7 @@ def initialize(state: State, policy: Policy | str = "bf16", *, loss_scale: LossS
     check_master_weights(fields["params"], fields.get("tx"), settled, also=F32)
     if settled.param == BF16:
         fields |= _stored(fields, BF16)
+        fields |= _with_wide_copies(fields, fields["params"])
     # An array from the start, or the second step would be compiled anew.
     step = np.int32(fields["step"]) if isinstance(fields["step"], int) else fields["step"]
     fields["step"], fields["mpjax"] = place_like((step, record), step, fields["params"])
@@ -106,9 +126,23 @@ def _build(plain: type, fields: dict[str, Any]) -> Any:
 def _subclass(plain: type) -> Any:
     """Cached, since JAX tells pytrees apart by their class and would otherwise compile for each state."""
     namespace = {
+        "apply_gradients": apply_gradients,
         "__annotations__": {"mpjax": Any},
         "mpjax": dataclasses.field(default=None, kw_only=True),
         "_without_mpjax": plain,
         "__reduce__": lambda self: (_build, (plain, _fields(self))),  # pickle cannot find this class by name
     }
-    return struct.dataclass(type(plain)(plain.__name__, (plain,), namespace))  # type: ignore[misc]
+    cls: Any = struct.dataclass(type(plain)(plain.__name__, (plain,), namespace))  # type: ignore[misc]
+    cls.replace = _replace
+    return cls
+
+
+def _replace(self: Any, **updates: Any) -> Any:
+    """Returns the state with these fields replaced. Copies of weights stored in bfloat16 are kept in float32."""
+    if isinstance(self.mpjax, Record) and self.mpjax.policy.param == BF16:
+        updates |= _with_wide_copies(updates, self.params)
+    return dataclasses.replace(self, **updates)
+
+
+def _with_wide_copies(fields: dict[str, Any], params: Any) -> dict[str, Any]:
+    return {name: widen_copies(params, x) for name, x in fields.items() if name not in ("params", "opt_state")}

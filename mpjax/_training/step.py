@@ -1,17 +1,21 @@
 """The train step for a Flax `TrainState`."""
 
 import dataclasses
+import functools
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from mpjax._base.paths import path_name
+from mpjax._training.compiled import Prepared, Settings, Step, split_settings
+from mpjax._training.direct import unguarded
 from mpjax._training.gradients import batch_gradients
 from mpjax._training.info import StepInfo
 from mpjax._training.inputs import check_params_form, fold
-from mpjax._training.loss_scale import is_inexact
-from mpjax._training.options import step_options, unpack
+from mpjax._training.objects import put_objects, take_objects
+from mpjax._training.options import Options, step_options, unpack
 from mpjax._training.record import Record
 from mpjax._training.update import guarded_update, with_loss
 from mpjax._training.weights import check_master_weights
@@ -25,14 +29,16 @@ def train_step(
     accumulate: int = 1,
     weight: str | Callable[[Any], Any] | None = None,
     axis_name: Any = None,
+    separate: Any = None,
     donate: bool = False,
 ) -> Any:
-    """Builds a jitted mixed-precision step, `step(state, batch, *rest, rng=None) -> (state, info)`.
+    """Builds a jitted mixed-precision step, `step(state, batch, *rest, rng=None, **kw) -> (state, info)`.
 
     The state comes from `initialize`, and holds the policy. The update goes through `state.apply_gradients` with
     unscaled float32 gradients. A step that is not finite changes only `state.step` and `state.mpjax`, and `info` (a
     `StepInfo`) says why. A key given as `rng=` reaches `loss_fn` as `rng=`, folded with the step, the shard and the
-    micro-batch.
+    micro-batch. Other keywords reach it as they are; the step is compiled for each value of a flag or a string. What
+    the loss does to NNX objects among its arguments reaches the caller.
 
     Args:
         loss_fn: `loss_fn(params, batch, *rest) -> loss`, written in float32.
@@ -44,6 +50,7 @@ def train_step(
         weight: What each micro-batch and shard counts for: `"equal"`, or a function of a part, such as its number of
             real tokens. Required with `accumulate`.
         axis_name: The `shard_map` or `pmap` axis, or axes, that the batch is spread over.
+        separate: Other such axes, along which each device trains a model of its own. `axis_name=()` says so of all.
         donate: Whether to update the state in place, which invalidates the one passed in.
 
     Example:
@@ -55,12 +62,113 @@ def train_step(
         >>> float(info.loss), bool(info.skipped), float(state.params["w"][0])
         (8.0, False, 0.5)
     """
-    options = step_options(loss_fn, accumulate, weight, axis_name)
-    fields = _field_names(mutable)
+    options = step_options(loss_fn, accumulate, weight, axis_name, separate)
+    return _StateStep(loss_fn, options, _field_names(mutable), has_aux, donate)
 
-    def objective(params: Any, variables: dict[str, Any], batch: Any, rest: tuple[Any, ...], rng: Any) -> Any:
-        keys = {} if rng is None else {"rng": rng}
-        output = loss_fn(params, *(variables[name] for name in fields), batch, *rest, **keys)
+
+class _StateStep(Step):
+    """The step for a `TrainState`. It has the other methods of its jitted function too, such as `eval_shape`."""
+
+    def __init__(self, loss_fn: Any, options: Options, fields: tuple[str, ...], has_aux: bool, donate: bool) -> None:
+        super().__init__(options)
+        self._loss_fn, self._fields, self._has_aux = loss_fn, fields, has_aux
+
+        def step(state: Any, batch: Any, *rest: Any, rng: Any = None, _settings: Settings = (), **named: Any) -> Any:
+            given, nodes = take_objects((batch, (rest, named)))
+            graph = None
+            if nodes:
+                objects = _graphs().Objects(None, None, nodes)
+                graph = _graphs().Graph(objects.definition, objects.values)
+            state, info, outcome = self._run(state, graph, given, rng, _settings)
+            if graph and (outcome.structure or jax.tree.leaves(outcome)):
+                names = [name for name, value in zip(graph.leaves, outcome.values) if value is not None]
+                raise TypeError(
+                    f"train_step: the loss changed {repr(names[0]) if names else 'an attribute'} of an NNX object, "
+                    "and inside jit, scan or lower the change would be lost. Call the step directly, or use "
+                    "mpjax.nnx.train_step; for random numbers there is also rng=."
+                )
+            return state, info
+
+        def step_with_objects(state: Any, values: Any, given: Any, rng: Any, *, definition: Any, settings: Any) -> Any:
+            return self._run(state, _graphs().Graph(definition, values), given, rng, settings)
+
+        jit = functools.partial(jax.jit, donate_argnums=(0,) if donate else ())
+        self._jitted = jit(step, static_argnames="_settings")
+        self._with_objects = jit(step_with_objects, static_argnames=("definition", "settings"))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_jitted":
+            raise AttributeError(name)
+        return getattr(self._jitted, name)
+
+    def prepare(self, state: Any, batch: Any, *rest: Any, **keywords: Any) -> Prepared:
+        named, settings = split_settings(keywords)
+        static = {"_settings": settings} if settings else {}
+        return Prepared(self._jitted, (state, batch, *rest), named, static, lambda results: results)
+
+    def __call__(self, state: Any, batch: Any, *rest: Any, **keywords: Any) -> tuple[Any, StepInfo]:
+        record, call = _record_of(state), self.prepare(state, batch, *rest, **keywords)
+        self._check_restored(record.mark, record.policy)
+        named = {name: value for name, value in call.kwargs.items() if name != "rng"}
+        given, nodes = take_objects((batch, (rest, named)))
+        if nodes and not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((state.step, given, nodes))):
+            objects = _graphs().Objects(None, None, nodes)
+            static = {"definition": objects.definition, "settings": call.static.get("_settings", ())}
+            state, info, outcome = self._with_objects(state, objects.values, given, keywords.get("rng"), **static)
+            objects.update(outcome)
+        else:
+            state, info = call.run()
+        self._remember(state.mpjax.mark)
+        return state, info
+
+    def _run(self, state: Any, graph: Any, given: Any, rng: Any, settings: Settings) -> tuple[Any, StepInfo, Any]:
+        """The next state, the report, and the outcome for the NNX objects in `graph`, if there are any."""
+        options, record, own = self.options, _record_of(state), _variables_of(state, self._fields)
+        tx = getattr(state, "tx", None)
+        check_params_form(state.params, options, record)
+        check_master_weights(state.params, tx, record.policy)
+
+        def objective(params: Any, variables: dict[str, Any], batch: Any, rest: Any, rng: Any) -> Any:
+            def call(nodes: Any) -> Any:
+                part, (args, named) = put_objects((batch, rest), nodes[2])
+                keys = named | dict(settings) | ({} if rng is None else {"rng": rng})
+                return self._loss_fn(params, *(variables[name] for name in own), part, *args, **keys)
+
+            values = {name: value for name, value in variables.items() if name not in own}
+            output, written, created = graph.run(call, values, options.axes) if graph else (call([()] * 3), {}, {})
+            loss, changed, aux = self._read(output, variables)
+            return loss, changed | written, (aux, created)
+
+        values, totals = (graph.values, graph.totals(options.axes)) if graph else ({}, ())
+        variables = own | values
+        result = batch_gradients(
+            objective, options, record, state.params, variables, given[0], given[1], fold(rng, state.step), totals
+        )
+        aux, created = result.aux
+        in_fields = {name: result.changed[name] for name in own}
+
+        def apply(both: Any, grads: Any) -> Any:
+            state, values = both
+            swap = {} if tx is None else {"tx": with_loss(tx, result.loss)}
+            new = unguarded(dataclasses.replace(state, **in_fields, **swap), grads=grads)
+            written = {name: result.changed.get(name, value) for name, value in values.items()}
+            return dataclasses.replace(new, **dict.fromkeys(swap, tx)), written
+
+        (new, values), record, info = guarded_update(
+            apply,
+            (state, values),
+            record,
+            result._replace(aux=aux),
+            variables=variables,
+            opt_state=getattr(state, "opt_state", state),
+            step=state.step,
+        )
+        outcome = graph and graph.outcome(values | graph.streams(result.changed), created, donated=False)
+        return dataclasses.replace(new, step=state.step + 1, mpjax=record), info, outcome
+
+    def _read(self, output: Any, variables: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
+        """The loss, the new fields and `aux`, from what the loss function returned."""
+        fields, has_aux = self._fields, self._has_aux
         if not fields:
             loss, aux = unpack(output, 2, "(loss, aux)") if has_aux else (output, None)
             return loss, {}, aux
@@ -72,28 +180,10 @@ def train_step(
         values = unpack(new, len(fields), form) if len(fields) > 1 else (new,)
         return loss, {name: _shaped_like(name, value, variables[name]) for name, value in zip(fields, values)}, aux
 
-    def step(state: Any, batch: Any, *rest: Any, rng: Any = None) -> tuple[Any, StepInfo]:
-        record, variables = _record_of(state), _variables_of(state, fields)
-        tx = getattr(state, "tx", None)
-        check_params_form(state.params, options, record)
-        check_master_weights(state.params, tx, record.policy)
-        rng = fold(rng, state.step)
-        result = batch_gradients(objective, options, record, state.params, variables, batch, rest, rng)
 
-        def apply(state: Any, grads: Any) -> Any:
-            swap = {} if tx is None else {"tx": with_loss(tx, result.loss)}
-            new = dataclasses.replace(state, **result.changed, **swap).apply_gradients(grads=grads)
-            # Integers have no gradient, but weight decay would truncate them.
-            params = jax.tree.map(lambda new, old: new if is_inexact(old) else old, new.params, state.params)
-            return dataclasses.replace(new, params=params, **dict.fromkeys(swap, tx))
-
-        opt_state = getattr(state, "opt_state", state)
-        new, record, info = guarded_update(
-            apply, state, record, result, variables=variables, opt_state=opt_state, step=state.step
-        )
-        return dataclasses.replace(new, step=state.step + 1, mpjax=record), info
-
-    return jax.jit(step, donate_argnums=(0,) if donate else ())
+def _graphs() -> Any:
+    # It imports flax.nnx, which is slow, so only those who pass NNX objects pay for that.
+    return importlib.import_module("mpjax._training.graphs")
 
 
 def _field_names(mutable: Any) -> tuple[str, ...]:

@@ -6,27 +6,35 @@ read and written once, in place.
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend.core import Var
+from jax.extend.core import Literal
 
 from mpjax._base.dtypes import BF16, F32
 from mpjax._base.internals import varying_axes
 from mpjax._base.paths import is_floating
+from mpjax._base.policy import Policy
 from mpjax._training.axes import largest, ordered
+from mpjax._training.bounds import Proof
 from mpjax._training.gradients import Gradients
 from mpjax._training.info import Reason, StepInfo
 from mpjax._training.layout import keep_sharding
+from mpjax._training.loss_scale import is_inexact
 from mpjax._training.norm import global_norm
 from mpjax._training.record import Record, policy_mark
 from mpjax._training.storage import round_stochastically, rounding_seed, widen
-from mpjax._trees.finite import all_finite
+from mpjax._transform.ir.flatten import flatten
+from mpjax._transform.ir.graph import Graph, Step, as_written, evaluate
+from mpjax._transform.ir.subsets import pick, put
 
 T = TypeVar("T")
+
+# A state of up to this many elements costs next to nothing to read, so nothing is assumed about it.
+_SMALL = 2**18
 
 
 def guarded_update(
@@ -54,45 +62,64 @@ def guarded_update(
     """
     structure: Any
     old, structure = jax.tree.flatten(state)
-    stored_half = record.policy.param == BF16
+    stored_half, grads = record.policy.param == BF16, jax.tree.leaves(result.grads)
+    graph, updated = _traced(apply, structure, old, result.grads, stored_half)
+    of_state, of_grads = graph.inputs[: len(old)], graph.inputs[len(old) :]
 
-    @jax.jit
-    def propose(grads: Any) -> list[Any]:
-        before = widen(old) if stored_half else old
-        proposed = apply(structure.unflatten(before), grads)
-        try:
-            after = structure.flatten_up_to(proposed)
-        except ValueError as error:
-            error.add_note(
-                "train_step: the update changed the state's structure, so a skip could not restore it. Give each "
-                "field that the update sets an array from the start, not None."
-            )
-            raise
-        return [None if new is same else new for new, same in zip(after, before)]
-
-    norm, finite, square_fits = global_norm(_read_by(propose, result.grads), apart=varying_axes(result.loss))
+    # Checking the gradients of frozen weights, which the update does not read, would force XLA to compute them.
+    read = [grad for grad, var in zip(grads, of_grads) if graph.consumers(var) or var in graph.returned]
+    apart = varying_axes(result.loss) | varying_axes(record.skipped)
+    norm, finite, square_fits = global_norm(read, apart)
     has_moments = any(map(is_floating, jax.tree.leaves(opt_state)))
-    reason = _reason(record, result, variables, finite, square_fits | (not has_moments))
+
+    proof = Proof(graph, pick(of_state, updated), of_grads) if sum(map(jnp.size, pick(old, updated))) > _SMALL else None
+    outputs = [*graph.outputs, *(proof.scalars if proof else ())]
+    results = evaluate(dataclasses.replace(graph, outputs=outputs), [*old, *grads])
+    proposed, scalars = results[: len(updated)], results[len(updated) :]
+    unproved = [i for i in range(len(updated)) if not proof or i not in proof.bounded]
+    sound = _stay_finite(pick(proposed, unproved), pick(old, pick(updated, unproved)), apart)
+    if proof:
+        holds = jnp.asarray(proof.holds(scalars, norm))
+        sound &= ~largest(~holds, ordered(varying_axes(holds) - apart))
+
+    written = (jax.tree.leaves([values[name] for name in result.changed]) for values in (result.changed, variables))
+    scale = record.loss_scale
+    # The first that holds is reported, so causes come before their effects.
+    reason = _first(
+        {
+            Reason.CHECKPOINT_MISMATCH: record.mark != policy_mark(record.policy),
+            Reason.NO_WEIGHT: jnp.logical_not(result.has_weight),
+            Reason.NONFINITE_LOSS: ~jnp.isfinite(result.loss),
+            Reason.NONFINITE_STATE: ~_stay_finite(next(written), next(written), apart),
+            Reason.OVERFLOW: ~finite & (scale is not None and scale.value > scale.minimum),
+            Reason.NONFINITE_GRADIENT: ~finite,
+            Reason.HUGE_GRADIENT: ~square_fits & has_moments,
+            Reason.NONFINITE_UPDATE: ~sound,
+        }
+    )
     applied, seed = reason == Reason.NONE, rounding_seed(step)
 
     def choose(new: Any, old: Any) -> Any:
-        if new is None:
-            return old
         if stored_half and is_floating(new) and (new.dtype, jax.typeof(old).dtype) == (F32, BF16):
             new = round_stochastically(new, seed)
-        return jnp.where(applied, keep_sharding(new, old), old)
+        return _select(applied, keep_sharding(new, old), old)
 
-    state = structure.unflatten(map(choose, propose(result.grads), old))
+    state = structure.unflatten(put(old, updated, map(choose, proposed, pick(old, updated))))
     curable = applied | (reason == Reason.OVERFLOW)
     info = StepInfo(
         loss=jnp.where(curable, result.loss, jnp.nan),
         aux=result.aux,
         skipped=~applied,
         reason=reason,
-        loss_scale=jnp.asarray(1 if record.loss_scale is None else record.loss_scale.value, jnp.float32),
+        loss_scale=jnp.asarray(1 if scale is None else scale.value, jnp.float32),
         grad_norm=norm,
     )
     return state, _advance(record, applied, curable), info
+
+
+def without_loss(grads: Any, policy: Policy) -> Gradients:
+    """The gradients that a user hands to an update, as a batch's result."""
+    return Gradients(jnp.float32(0), widen(grads) if policy.param == BF16 else grads, {}, None, True)
 
 
 def with_loss(tx: Any, loss: jax.Array) -> Any:
@@ -108,40 +135,60 @@ def with_loss(tx: Any, loss: jax.Array) -> Any:
     return type(tx)(tx.init, update) if type(tx) is optax.GradientTransformationExtraArgs else tx
 
 
-def _read_by(propose: Any, grads: Any) -> list[jax.Array]:
-    """The gradients that the update reads. Checking those of frozen weights would force XLA to compute them."""
-    jaxpr, leaves = propose.trace(grads).jaxpr, jax.tree.leaves(grads)
-    read = {
-        atom for atoms in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for atom in atoms if isinstance(atom, Var)
-    }
-    return [leaf for leaf, var in zip(leaves, jaxpr.invars[-len(leaves) :]) if var in read]
+def _traced(
+    apply: Callable[[Any, Any], Any], structure: Any, old: list[Any], grads: Any, stored_half: bool
+) -> tuple[Graph, list[int]]:
+    """The update as a graph from the state's leaves and the gradients to the leaves that change, and their places."""
+
+    def propose(old: list[Any], grads: Any) -> dict[int, Any]:
+        before = widen(old) if stored_half else old
+        proposed = apply(structure.unflatten(before), grads)
+        try:
+            after = structure.flatten_up_to(proposed)
+        except ValueError as error:
+            error.add_note(
+                "mpjax: the update changed the state's structure, so a skip could not restore it. Give each "
+                "field that the update sets an array from the start, not None."
+            )
+            raise
+        return {i: jnp.asarray(new) for i, (new, same) in enumerate(zip(after, before)) if new is not same}
+
+    jaxpr, shapes = jax.make_jaxpr(propose, return_shape=True)(old, grads)
+    graph = flatten(jaxpr)
+    if any(step.primitive.name == "cond" for step in graph.steps):
+        inputs = (var.aval for var in graph.inputs)
+        graph = flatten(jax.make_jaxpr(lambda *args: evaluate(graph, args, _past_fixed_branches))(*inputs))
+    return graph, list(shapes)
 
 
-def _reason(record: Record, result: Gradients, variables: dict[str, Any], finite: Any, moderate: Any) -> jax.Array:
-    scale = record.loss_scale
-    # The first that holds is reported, so causes come before their effects.
-    faults = {
-        Reason.CHECKPOINT_MISMATCH: record.mark != policy_mark(record.policy),
-        Reason.NO_WEIGHT: jnp.logical_not(result.has_weight),
-        Reason.NONFINITE_LOSS: ~jnp.isfinite(result.loss),
-        Reason.NONFINITE_STATE: ~_stays_finite(result, variables),
-        Reason.OVERFLOW: ~finite & (scale is not None and scale.value > scale.minimum),
-        Reason.NONFINITE_GRADIENT: ~finite,
-        Reason.HUGE_GRADIENT: ~moderate,
-    }
+def _past_fixed_branches(step: Step, args: Sequence[Any]) -> Sequence[Any]:
+    """Runs a step. A branch that is always taken, as in `optax.MultiSteps`, is inlined so that it can be bounded."""
+    if step.primitive.name == "cond" and isinstance(step.invars[0], Literal):
+        return evaluate(flatten(step.params["branches"][int(args[0])]), args[1:])
+    return as_written(step, args)
+
+
+def _first(faults: dict[Reason, Any]) -> jax.Array:
     reason = jnp.int32(Reason.NONE)
     for cause, holds in reversed(faults.items()):
         reason = jnp.where(holds, jnp.int32(cause), reason)
     return reason
 
 
-def _stays_finite(result: Gradients, variables: dict[str, Any]) -> jax.Array:
-    """Whether no variable turned non-finite. One that was so already, such as a mask of -inf, may stay so."""
-    pairs = (
-        pair for name, new in result.changed.items() for pair in zip(*map(jax.tree.leaves, (new, variables[name])))
-    )
-    finite = all_finite([jnp.where((new == old) | jnp.isnan(old), 0, new) for new, old in pairs if is_floating(new)])
-    return ~largest(~finite, ordered(varying_axes(finite) - varying_axes(result.loss)))
+def _stay_finite(new: Sequence[Any], old: Sequence[Any], apart: frozenset[Any]) -> jax.Array:
+    """Whether no element turned non-finite. One that was so already, as in a mask of -inf, may stay so."""
+    return global_norm([_changes(a, b) for a, b in zip(new, old) if is_inexact(a)], apart)[1]
+
+
+@jax.jit
+def _changes(new: jax.Array, old: jax.Array) -> jax.Array:
+    return jnp.where((new == old) | jnp.isnan(old), 0, new)
+
+
+@jax.jit
+def _select(applied: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    # A `Proof` takes the old values to be of a sane size. Where one is not, this keeps inf and NaN out all the same.
+    return jnp.where(applied & jnp.isfinite(new) if is_floating(new) else applied, new, old)
 
 
 def _advance(record: Record, applied: jax.Array, curable: jax.Array) -> Record:

@@ -68,10 +68,36 @@ def test_flax_refuses_to_restore_under_another_policy(other):
 
 def test_after_orbax_the_step_notices_another_policy_until_it_is_adopted(tmp_path):
     state = through_orbax(mpjax.initialize(norm_state(TX), "bf16"), mpjax.initialize(norm_state(TX), "f32"), tmp_path)
-    after, info = STEP(state, mlp_batch())
+    for update in (
+        lambda: STEP(jax.block_until_ready(state), mlp_batch()),
+        lambda: state.apply_gradients(grads=state.params),
+    ):
+        with pytest.raises(ValueError, match=r"written under Policy\('bf16'"):
+            update()
+    after, info = jax.jit(STEP)(state, mlp_batch())  # in there the checkpoint's mark has no value yet
     assert (info.reason, bool(np.isnan(info.loss))) == (Reason.CHECKPOINT_MISMATCH, True)
     assert_identical(after.params, state.params)
     assert not STEP(mpjax.initialize(state, "f32"), mlp_batch())[1].skipped
+
+
+def test_nnx_refuses_another_policy_s_checkpoint_and_can_change_policy():
+    def build(policy):
+        model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+        return model, mpjax.nnx.Optimizer(model, TX, wrt=nnx.Param, policy=policy)
+
+    step, x, (model, optimizer) = mpjax.nnx.train_step(lambda m, x: m(x).mean()), jnp.ones((2, 8)), build("f32")
+    nnx.update(optimizer, nnx.state(build("bf16")[1]))
+    for update in (lambda: step(model, optimizer, x), lambda: optimizer.update(model, nnx.state(model))):
+        with pytest.raises(ValueError, match=r"written under Policy\('bf16'"):
+            update()
+    with pytest.raises(TypeError, match="model="):
+        mpjax.initialize(optimizer, "p=bf16,c=f16")
+    for policy, dtype, scale in [("p=bf16,c=f16", jnp.bfloat16, 2**16), ("bf16", jnp.float32, 1)]:
+        assert mpjax.initialize(optimizer, policy, model=model) is optimizer
+        info = step(model, optimizer, x)
+        assert (bool(info.skipped), info.loss_scale) == (False, scale)
+        assert model.kernel.dtype == optimizer.opt_state[0].mu["kernel"].dtype == dtype
+    assert optimizer.opt_state[0].count[...] == 2
 
 
 def test_the_checkpoint_decides_whether_bfloat16_has_a_scale():

@@ -266,6 +266,25 @@ def test_a_forgotten_axis_name_is_an_error_and_not_a_larger_gradient():
         spread("shard_map", mpjax.train_step(mlp_loss))(make_state(mlp_params()), mlp_batch())
 
 
+@pytest.mark.parametrize("how", ["unchecked shard_map", "pmap"])
+def test_so_it_is_where_jax_does_not_track_what_varies(how):
+    with pytest.raises(ValueError, match=r"replica of its own.*axis_name=\('data',\)"):
+        spread(how, mpjax.train_step(mlp_loss))(make_state(mlp_params()), mlp_batch())
+
+
+@pytest.mark.parametrize("check_vma", [False, True])
+@pytest.mark.parametrize("options", [{"axis_name": ()}, {"axis_name": "data", "separate": "model"}])
+def test_separate_replicas_on_request(options, check_vma):
+    def run(x):
+        state, _ = mpjax.train_step(lambda p, x: (p["w"] * x).sum(), **options)(make_state({"w": jnp.zeros((1, 1))}), x)
+        return state.params["w"]
+
+    x = jnp.arange(8.0).reshape(4, 2).at[0, 1].set(jnp.nan)
+    found = jax.jit(jax.shard_map(run, mesh=make_mesh(), in_specs=P(*BOTH), out_specs=P(*BOTH), check_vma=check_vma))(x)
+    shared = jnp.broadcast_to(x.mean(0), x.shape) if options["axis_name"] else x
+    np.testing.assert_array_equal(found, -np.nan_to_num(shared))
+
+
 def test_a_state_that_is_already_replicated_for_pmap():
     plain = TrainState.create(apply_fn=None, params=mlp_params(), tx=TX)
     state = mpjax.initialize(jax.pmap(lambda _: plain)(jnp.arange(8)), "f16")

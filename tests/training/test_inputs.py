@@ -92,7 +92,11 @@ def step_with_labels_apart():
 
 
 MISTAKES = {
-    r"changed '0/default/count'.*would be lost": lambda: mpjax.train_step(noisy)(plain(), ONES, nnx.Rngs(0)),
+    "0/default/count.*would be lost": lambda: jax.jit(mpjax.train_step(noisy))(plain(), ONES, nnx.Rngs(0)),
+    r"Call it, as in optax.sgd\(": lambda: mpjax.initialize(TrainState(0, None, {"w": ONES}, optax.sgd, ())),
+    r"Optimizer: tx must be": lambda: mpjax.nnx.Optimizer(nnx.Rngs(0), optax.sgd, wrt=nnx.Param),
+    "unexpected keyword argument 'typo'": lambda: mpjax.train_step(linear_loss)(plain(), ONES, typo=1),
+    "'names' is a list.*hashable": lambda: mpjax.train_step(linear_loss)(plain(), ONES, names=["a"]),
     r"rng= takes a key.*int32": lambda: mpjax.train_step(linear_loss)(plain(), ONES, rng=0),
     r"functools\.partial": lambda: mpjax.train_step(lambda p, x, train: 1.0 if train else 0.0)(plain(), ONES, True),
     "params/m is an NNX module": step_with_module,
@@ -119,3 +123,45 @@ def test_everything_runs_without_rank_promotion():
         step = mpjax.train_step(loss, has_aux=True, accumulate=2, weight=len)
         _, info = step(state, mpjax.pad_batch(x, 4)[0])
     assert (int(info.reason), info.aux.shape) == (0, (4,))
+
+
+def test_keywords_reach_the_loss_and_only_flags_recompile():
+    def loss(params, x, *, factor, negate=False, reduce="sum"):
+        traces.append(negate)
+        return getattr(params["w"] * x, reduce)() * (-factor if negate else factor)
+
+    traces, state, step = [], plain(), mpjax.train_step(loss)
+    assert [float(step(state, ONES, factor=factor)[1].loss) for factor in (1.0, 2.0)] == [8, 16]
+    assert step(state, ONES, factor=3.0, negate=True, reduce="mean")[1].loss == -3
+    assert traces == [False, True]
+
+    model = nnx.Linear(8, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    optimizer = mpjax.nnx.Optimizer(model, optax.sgd(0.0), wrt=nnx.Param)
+    step = mpjax.nnx.train_step(lambda model, x, **named: loss({"w": model.kernel[:, 0]}, x, **named))
+    assert step(model, optimizer, ONES, factor=2.0, negate=True).loss == -16
+
+
+LABELS = jnp.arange(8)
+PER_ROW = {
+    "broadcast": lambda logits, y: jnp.square(logits[:, 0] - y).mean(),
+    "indexed": lambda logits, y: logits[jnp.arange(len(y)), y].mean(),
+    "sliced": lambda logits, y: (logits[:, 0] * y[: len(logits)]).mean(),
+}
+
+
+@pytest.mark.parametrize("accumulate", [2, 8])
+@pytest.mark.parametrize("use", PER_ROW.values(), ids=PER_ROW)
+def test_labels_outside_the_batch_are_refused_with_accumulate(use, accumulate):
+    step = mpjax.train_step(lambda p, x, y: use(x * p["w"], y), accumulate=accumulate, weight="equal")
+    with pytest.raises(ValueError, match="later argument 1 has 8 rows"):
+        step(plain(), jnp.ones((8, 8)), LABELS)
+    with pytest.raises(ValueError, match="keyword argument 'y' has 8 rows"):
+        step(plain(), jnp.ones((8, 8)), y=LABELS)
+
+
+def test_a_table_or_a_weight_may_have_the_batch_s_length():
+    def loss(params, batch, table, teacher):
+        return (table[batch["y"]] * (batch["x"] * params["w"] @ teacher).sum(1)).mean()
+
+    args = {"x": jnp.eye(8), "y": LABELS}, jnp.arange(8.0), jnp.ones((8, 3))
+    assert mpjax.train_step(loss, accumulate=2, weight="equal")(plain(), *args)[1].loss == loss(plain().params, *args)

@@ -147,8 +147,6 @@ def test_weights_stored_in_bfloat16_and_an_overridden_update():
         step(model, optimizer, np.ones((1, 64), np.float32))
     assert model.kernel.dtype == optimizer.opt_state[0].trace["kernel"].dtype == jnp.bfloat16
     assert np.asarray(model.kernel[...], np.float64).mean() == pytest.approx(0.9, abs=1e-3)
-    with pytest.raises(TypeError, match="train_step"):
-        optimizer.update(model, nnx.state(model))
 
 
 def test_restores_its_own_state_and_a_plain_optimizer_s():
@@ -198,12 +196,6 @@ def test_a_variable_that_the_loss_pops_is_gone():
     model.penalty = nnx.Intermediate(jnp.float32(100))
     step = mpjax.nnx.train_step(lambda m, x: m(x).mean() + sum(jax.tree.leaves(nnx.pop(m, nnx.Intermediate))))
     assert [float(step(model, optimizer, jnp.zeros((2, 8))).loss) > 50 for _ in range(2)] == [True, False]
-
-
-def test_random_streams_in_the_batch_are_refused():
-    step = mpjax.nnx.train_step(lambda model, batch: model(batch["rngs"].normal((2, 8))).mean())
-    with pytest.raises(TypeError, match=r"'rngs/default/count'.*in the batch.*later argument"):
-        step(*linear_with_optimizer(0), {"rngs": nnx.Rngs(0)})
 
 
 def test_an_ensemble_trains_under_nnx_vmap():

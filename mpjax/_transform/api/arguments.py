@@ -106,12 +106,13 @@ class Call:
         (result, in_keras), in_haiku = output
         return result, (in_nnx, in_keras, in_haiku)
 
-    def update(self, changes: Any, *, keep_dtypes: bool = False) -> None:
+    def update(self, changes: Any, *, training: bool = False) -> None:
         """Makes the function's changes, to variables and to attributes, in the caller's objects.
 
         Args:
             changes: The second result of the call.
-            keep_dtypes: Whether NNX parameters stay in their dtype, as they must if the call was given wider ones.
+            training: Whether an update follows, which may be skipped. Then NNX parameters stay in the dtype that they
+                are stored in, and batch statistics take no inf or NaN, since no later batch would cure that.
         """
         in_nnx, in_keras, in_haiku = changes
         keras_state.update(in_keras, self._layers)
@@ -120,9 +121,9 @@ class Call:
             return
         nnx, (structure, state) = sys.modules["flax.nnx"], in_nnx
         changed = dict(nnx.to_flat_state(state))
-        for path, old in nnx.to_flat_state(nnx.state(self._nodes, nnx.Param)) if keep_dtypes and changed else ():
-            if path in changed:
-                changed[path].set_raw_value(changed[path].get_raw_value().astype(old.dtype))
+        for path, old in nnx.to_flat_state(nnx.state(self._nodes)) if training and changed else ():
+            if path in changed and isinstance(old, nnx.Param | nnx.BatchStat):
+                nnx_state.keep_trainable(changed[path], old)
         if structure.differs_from(self._definition):
             nnx_state.restructure(self._nodes, structure, changed)
         else:

@@ -85,7 +85,7 @@ def value_and_grad(
         if scale is not None:
             grads = [(grad * (1 / scale)).astype(grad.dtype) for grad in grads]
         loss, aux, changed = templates[0].fill(others)
-        call.update(changed, keep_dtypes=bool(stored))
+        call.update(changed, training=True)
         return settled.cast_to_output((loss, aux) if has_aux else loss), as_gradients(grads)
 
     return differentiated

@@ -54,7 +54,7 @@ def update(changes: Changes | None, layers: Sequence[Any]) -> None:
     for layer in layers[:1]:
         if _global("current_call_ctx") is None:  # Keras forgets the last call's losses when an outermost call begins
             layer._clear_losses()
-        layer.add_loss(list(filter(is_array, changes.losses)))
+        _keras().Layer.add_loss(layer, list(filter(is_array, changes.losses)))  # a functional model refuses its own
 
 
 def _global(name: str) -> Any:

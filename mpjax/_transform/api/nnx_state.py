@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from mpjax._base.paths import is_array
+from mpjax._base.paths import is_array, is_floating
 from mpjax._transform.api.forwarding import forwarded
 
 Path = tuple[Any, ...]
@@ -61,6 +62,14 @@ def restructure(nodes: Any, structure: Structure, changed: dict[Path, Any]) -> N
     own = dict(nnx.to_flat_state(nnx.state(nodes)))
     variables = {path: own[path] for path in structure.unchanged} | changed
     _across(nodes, lambda _: None, (structure.definition, nnx.from_flat_state(variables)))
+
+
+def keep_trainable(new: Any, old: Any) -> None:
+    """Gives a written parameter its old dtype, and a written statistic its old elements in place of inf and NaN."""
+    value, before = new.get_raw_value(), old.get_raw_value()
+    if is_floating(value) and is_floating(before) and value.shape == before.shape:
+        is_weight = isinstance(old, sys.modules["flax.nnx"].Param)
+        new.set_raw_value(value.astype(before.dtype) if is_weight else jnp.where(jnp.isfinite(value), value, before))
 
 
 def _contents(nodes: Any) -> dict[Path, list[Any]]:

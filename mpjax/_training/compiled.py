@@ -1,0 +1,93 @@
+"""What the linen and NNX steps do on the host, around their jitted programs."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from mpjax._base.paths import is_array
+from mpjax._base.policy import Policy
+from mpjax._training.options import Options
+from mpjax._training.record import check_mark
+from mpjax._transform.api.nnx_state import is_nnx
+
+Settings = tuple[tuple[str, Any], ...]
+
+
+def split_settings(keywords: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
+    """The keyword arguments to trace, and those to compile for: flags, and whatever `jit` cannot take."""
+
+    def is_setting(value: Any) -> bool:
+        leaves = jax.tree.leaves(value, is_leaf=is_nnx)
+        traceable = all(is_array(x) or is_nnx(x) or isinstance(x, numbers.Number) for x in leaves)
+        return isinstance(value, bool) or not traceable
+
+    settings = {name: value for name, value in keywords.items() if is_setting(value)}
+    for name, value in settings.items():
+        try:
+            hash(value)
+        except TypeError:
+            raise TypeError(
+                f"The keyword argument {name!r} is a {type(value).__name__} that holds more than arrays and numbers, "
+                "so it must be hashable. Use a tuple or a frozen dataclass, or bind it with functools.partial."
+            ) from None
+    return {name: value for name, value in keywords.items() if name not in settings}, tuple(sorted(settings.items()))
+
+
+class Prepared(NamedTuple):
+    """A call of a step, as a call of its jitted program.
+
+    Attributes:
+        jitted: The program.
+        args: Its positional arguments, all of them traced.
+        kwargs: Its traced keyword arguments.
+        static: Its static ones.
+        finish: Turns its results into the step's, and updates the caller's NNX objects.
+    """
+
+    jitted: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    static: dict[str, Any]
+    finish: Callable[[Any], Any]
+
+    def run(self) -> Any:
+        """Makes the call."""
+        return self.finish(self.jitted(*self.args, **self.kwargs, **self.static))
+
+
+class Step:
+    """A train step. Like a jitted function, it has `trace` and `lower`.
+
+    Attributes:
+        options: What it was built with.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.__name__ = options, "step"
+        self._last_mark: Any = None
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Prepared:
+        """The jitted call that stands for a call with these arguments."""
+        raise NotImplementedError
+
+    def trace(self, *args: Any, **kwargs: Any) -> Any:
+        """As for `jax.jit`."""
+        call = self.prepare(*args, **kwargs)
+        return call.jitted.trace(*call.args, **call.kwargs, **call.static)
+
+    def lower(self, *args: Any, **kwargs: Any) -> Any:
+        """As for `jax.jit`."""
+        return self.trace(*args, **kwargs).lower()
+
+    def _check_restored(self, mark: Any, policy: Policy) -> None:
+        """Raises for a state from a checkpoint of another policy. Only the first call waits for the device."""
+        if mark is self._last_mark or isinstance(mark, jax.core.Tracer):
+            return
+        if self._last_mark is None or not hasattr(mark, "is_ready") or mark.is_ready():
+            check_mark(mark, policy)
+
+    def _remember(self, mark: Any) -> None:
+        if not isinstance(mark, jax.core.Tracer):
+            self._last_mark = mark
