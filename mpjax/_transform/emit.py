@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 
-from mpjax._base.internals import closed_like
 from mpjax._transform import custom_derivatives
 from mpjax._transform.ir import nested
 from mpjax._transform.ir.graph import Step, as_written, evaluate
@@ -16,18 +15,17 @@ from mpjax._transform.ops.rounding import Stock
 from mpjax._transform.rules import loops
 from mpjax._transform.rules.plan import Plan
 from mpjax._transform.rules.precision import rounding_of
-from mpjax._transform.storage.split import with_chosen_storage
+from mpjax._transform.storage.split import run_with_storage
 
 
 def emit(plan: Plan, *args: Any) -> list[Any]:
     """Computes the outputs of the planned program."""
-    run = functools.partial(run_step, plan)
-    if observer := plan.site.observer:
-        return evaluate(plan.graph, args, lambda step, operands: observer(plan, step, operands, run))
-    compute = functools.partial(evaluate, plan.graph, run=run)
-    if plan.rounds and not plan.site.checkpointed:
-        return with_chosen_storage(compute, plan.graph, plan.site, args)
-    return compute(args)
+    plain, observer = functools.partial(run_step, plan), plan.site.observer
+
+    def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
+        return observer.run(plan, step, operands, plain) if observer else plain(step, operands)
+
+    return run_with_storage(plan.graph, plan.storage, args, run) if plan.rounds else evaluate(plan.graph, args, run)
 
 
 def run_step(plan: Plan, step: Step, args: Sequence[Any]) -> Sequence[Any]:
@@ -54,20 +52,10 @@ def run_step(plan: Plan, step: Step, args: Sequence[Any]) -> Sequence[Any]:
         )(*args)
     if name == "scan" and (results := loops.hoisted_scan(step, children[0], emit, args)) is not None:
         return results
-    return as_written(step.replace(params=_with_bodies(step, children)), args)
-
-
-def _with_bodies(eqn: Step, children: Sequence[Plan]) -> dict[str, Any]:
-    """The equation's parameters with only its programs replaced. Their signatures do not change."""
-    params, bodies = dict(eqn.params), nested.bodies(eqn)
-    jaxprs = [closed_like(_traced(c), b.jaxpr) if c.is_emitted else b.jaxpr for b, c in zip(bodies, children)]
-    if "branches" in params:
-        params["branches"] = tuple(jaxprs)
-    else:
-        params.update({body.param: jaxpr for body, jaxpr in zip(bodies, jaxprs)})
+    step = nested.with_bodies(step, [_traced(child) if child.is_emitted else None for child in children])
     if params.get("policy"):
-        params["policy"] = _SeesStockProducts(params["policy"])
-    return params
+        step = step.replace(params=step.params | {"policy": _SeesStockProducts(params["policy"])})
+    return as_written(step, args)
 
 
 def _traced(plan: Plan) -> Any:

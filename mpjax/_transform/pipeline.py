@@ -26,6 +26,7 @@ from mpjax._transform.rules.plan import Plan, Site
 from mpjax._transform.rules.precision import SWITCHABLE, Reason, decide, frozen_by_scope
 from mpjax._transform.rules.rule import Context
 from mpjax._transform.rules.sensitive import Sensitivity, find_marks, marks_inside
+from mpjax._transform.storage import settings
 
 # In the order in which they apply. Larger patterns come first, since a rewrite hides its steps from later rules.
 KERNELS = (ATTENTION, CROSS_ENTROPY, EXPERTS)
@@ -42,6 +43,7 @@ RULES = (
 )
 # Everything that `Policy(disable=...)` can turn off, with what it does.
 SWITCHES = {rule.name: rule.about for rule in RULES} | {reason.rule: reason.value for reason in SWITCHABLE}
+SWITCHES |= settings.SWITCHES
 
 
 def check_switches(policy: Policy) -> None:
@@ -84,7 +86,7 @@ def make_plan(graph: Graph, site: Site) -> Plan:
     rounds = any(decision.rounding for decision in decisions.values())
     rules = RULES if rounds else KERNELS if decisions else ()
     rewritten, misses = apply_rules(Context(decided, graph, origins, site.policy), rules)
-    return Plan(rewritten, site, children, misses)
+    return Plan(rewritten, site, children, misses, settings.storage_of(rewritten, site))
 
 
 def _steps_of_loss(graph: Graph, site: Site) -> set[Any]:
@@ -106,7 +108,7 @@ def _plan_bodies(eqn: Any, site: Site, operands: Sequence[Fact], results: Sequen
     if eqn.primitive.name in ("remat2", "custom_jvp_call", "custom_vjp_call", "while"):
         site = site._replace(checkpointed=True)
     if eqn.primitive.name == "scan":
-        site = site._replace(fixed=nested.carried(eqn).start, carried=len(nested.carried(eqn)))
+        site = site._replace(fixed=nested.carried(eqn).start, carried=len(nested.carried(eqn)), scheduled=False)
     inside, _ = facts.through_bodies(eqn, operands)
     _, demanded = demands.through_bodies(eqn, results)
     return [
@@ -119,7 +121,7 @@ _plans: weakref.WeakKeyDictionary[Any, dict[Site, Plan]] = weakref.WeakKeyDictio
 
 
 def _shared_plan(jaxpr: Any, site: Site) -> Plan:
-    plans = _plans.setdefault(jaxpr, {})
+    plans = (site.observer.plans if site.observer else _plans).setdefault(jaxpr, {})
     if site not in plans:
         plans[site] = make_plan(nested.graph_of(jaxpr), site)
     return plans[site]

@@ -1,6 +1,6 @@
 """Finds a network's residual stream and the norms that read it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import Var
@@ -27,9 +27,23 @@ def residual_sums(graph: Graph) -> set[Var]:
     return sums
 
 
+class Norm(NamedTuple):
+    """The statistics that a norm takes of a value.
+
+    Attributes:
+        axes: The axes of a row.
+        squares: The sum of each row's squares, which is at least the square of any entry's distance from the mean.
+        total: The sum of each row, if the norm subtracts the mean.
+    """
+
+    axes: tuple[int, ...]
+    squares: Var
+    total: Var | None
+
+
 @once_per_graph
-def norm_inputs(graph: Graph) -> dict[Var, tuple[int, ...]]:
-    """The float32 values whose squares are summed, perhaps after centring, with the axes of that sum."""
+def norm_inputs(graph: Graph) -> dict[Var, Norm]:
+    """The float32 values whose squares are summed, perhaps after centring, and then rooted."""
     found = {}
     for step in graph.steps:
         square = step.primitive.name == "reduce_sum" and graph.producer(step.invars[0], "square", "integer_pow", "mul")
@@ -41,10 +55,22 @@ def norm_inputs(graph: Graph) -> dict[Var, tuple[int, ...]]:
             and _reaches_root(graph, step, size(x))
             and count(x.aval.shape[axis] for axis in axes) >= _MIN_ROW
         ):
-            found[x] = axes
-            if (centring := graph.producer(x, "sub")) and size(centring.invars[1]) < size(x):
-                found[centring.invars[0]] = axes
+            found[x] = Norm(axes, step.outvars[0], _total(graph, x, axes))
+            centring = graph.producer(x, "sub")
+            if centring and size(centring.invars[1]) < size(x) == size(whole := centring.invars[0]):
+                total = _total(graph, whole, axes)
+                if total in graph.upstream(centring.invars[1:], lambda var: not _is_sum(graph, var)):
+                    found[whole] = Norm(axes, step.outvars[0], total)
     return found
+
+
+def _is_sum(graph: Graph, var: Var) -> bool:
+    return graph.producer(var, "reduce_sum") is not None
+
+
+def _total(graph: Graph, x: Var, axes: tuple[int, ...]) -> Var | None:
+    sums = (step for step in graph.consumers(x) if step.primitive.name == "reduce_sum")
+    return next((step.outvars[0] for step in sums if tuple(step.params["axes"]) == axes), None)
 
 
 def _reaches_root(graph: Graph, step: Any, largest: int) -> bool:

@@ -21,6 +21,7 @@ from mpjax._transform.api.wrapping import check_callable, wraps
 from mpjax._transform.ir.subsets import pick, put
 from mpjax._transform.ops import scaling
 from mpjax._transform.rules.loss.weighted_sum import AUXILIARY
+from mpjax._transform.storage.schedule import scheduled_gradient
 
 
 def value_and_grad(
@@ -71,7 +72,7 @@ def value_and_grad(
                 checkpoint_name(others, AUXILIARY)
             )
 
-        program = plan_call(pair, call.arrays, call.paths, settled)
+        program = plan_call(pair, call.arrays, call.paths, settled, scheduled=True)
         warn_if_nothing_is_lowered(program.plan)
         templates = []
 
@@ -81,7 +82,7 @@ def value_and_grad(
             templates.append(template)
             return scaled, others
 
-        grads, others = jax.grad(objective, has_aux=True)(pick(call.arrays, wanted))
+        grads, others = scheduled_gradient(objective, pick(call.arrays, wanted), settled)
         if scale is not None:
             grads = [(grad * (1 / scale)).astype(grad.dtype) for grad in grads]
         loss, aux, changed = templates[0].fill(others)

@@ -16,7 +16,7 @@ from mpjax._transform.emit import emit
 from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import Graph
 from mpjax._transform.pipeline import check_switches, make_plan
-from mpjax._transform.rules.plan import Plan, Site
+from mpjax._transform.rules.plan import Observer, Plan, Site
 from mpjax._transform.rules.precision import AUTOCAST_SCOPE, Reason
 
 
@@ -47,6 +47,7 @@ def plan_call(
     policy: Policy,
     *,
     named: bool = False,
+    scheduled: bool = False,
     observer: Callable[..., Sequence[Any]] | None = None,
 ) -> Program:
     """Traces and plans `fun(*arrays)`.
@@ -57,7 +58,8 @@ def plan_call(
         paths: The name of each, for `keep`.
         policy: The policy.
         named: Whether decisions carry their scopes and paths even if `keep` is empty.
-        observer: Runs each step; see `Site`.
+        scheduled: Whether the caller will take its gradient with `scheduled_gradient`.
+        observer: Runs each step; see `Observer`.
     """
     check_switches(policy)
     templates, demands = list[Template](), list[Demand]()
@@ -85,6 +87,6 @@ def plan_call(
     frozen = Reason.OFF if policy.compute == F32 else None
     is_loss = [atom.aval.shape for atom, demand in zip(graph.outputs, demands) if demand is Demand.OUTPUT] == [()]
     site = Site(policy, tuple(inputs), tuple(demands), "" if named else None, frozen, is_loss=is_loss)
-    plan = make_plan(graph, site._replace(observer=observer))
+    plan = make_plan(graph, site._replace(scheduled=scheduled, observer=Observer(observer) if observer else None))
     check_keep(plan, as_traced, paths, fun)
     return Program(plan, list(tracers.values()), templates[0])

@@ -1,12 +1,14 @@
 """How values enter and leave the programs nested in an equation."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from mpjax._base.internals import scan_counts
+from jax.extend.core import Var
+
+from mpjax._base.internals import closed_like, scan_counts
 from mpjax._transform.ir.flatten import flatten
-from mpjax._transform.ir.graph import Graph, Step
+from mpjax._transform.ir.graph import Atom, Graph, Step
 
 _graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
 
@@ -72,6 +74,42 @@ def bodies(eqn: Any) -> list[Body]:
 def callee(eqn: Any) -> Graph | None:
     """The program of a plain call, which runs once on the equation's operands and has no derivative of its own."""
     return bodies(eqn)[0].graph if eqn.primitive.name in ("closed_call", "jit", "remat2") else None
+
+
+def with_bodies(eqn: Any, closed: Sequence[Any]) -> Any:
+    """The equation with programs of the same signatures in the place of its own. None leaves one as it is."""
+    own = bodies(eqn)
+    jaxprs = [closed_like(new, body.jaxpr) if new else body.jaxpr for body, new in zip(own, closed, strict=True)]
+    changes = {"branches": tuple(jaxprs)} if "branches" in eqn.params else dict(zip((b.param for b in own), jaxprs))
+    return eqn.replace(params=eqn.params | changes)
+
+
+def inlined(graph: Graph, is_wanted: Callable[[Step], bool]) -> Graph:
+    """`graph` with the body of each wanted call in that call's place, at any depth."""
+    if not any(map(is_wanted, graph.steps)):
+        return graph
+    steps, constants = [], {}
+
+    def copy(body: Graph, operands: Sequence[Atom], scope: Any) -> list[Atom]:
+        names = {var: var for var in body.constants} | dict(zip(body.inputs, operands, strict=True))
+        constants.update(body.constants)
+
+        def renamed(atoms: Sequence[Atom]) -> list[Atom]:
+            return [names[atom] if isinstance(atom, Var) else atom for atom in atoms]
+
+        for step in body.steps:
+            source = step.source_info
+            source = source if scope is None else source.replace(name_stack=scope + source.name_stack)
+            if is_wanted(step):
+                results = copy(bodies(step)[0].graph, renamed(step.invars), source.name_stack)
+            else:
+                results = [Var(var.aval) for var in step.outvars]
+                steps.append(step.replace(invars=renamed(step.invars), outvars=results, source_info=source))
+            names.update(zip(step.outvars, results, strict=True))
+        return renamed(body.outputs)
+
+    outputs = copy(graph, graph.inputs, None)
+    return Graph(graph.inputs, steps, outputs, constants).pruned()
 
 
 def carried(eqn: Any) -> range:

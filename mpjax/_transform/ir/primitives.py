@@ -16,7 +16,7 @@ TINY_DEPTH = 4
 # Each result element depends on the operands' elements at the same position, and costs a few instructions.
 ELEMENTWISE = frozenset(
     """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atanh atanpi cbrt ceil clamp
-    convert_element_type cos cosh cospi div epilogue_gelu eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor ge gt
+    convert_element_type cos cosh cospi div eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor ge gt
     integer_pow is_finite le log log1p log2 log2p1 logistic lt max min mul ne neg not one_minus_square or polynomial pow
     reduce_precision rem round rsqrt select_n sign sin sinh sinpi sqrt square stop_gradient sub tan tanh tanpi widened
     xor""".split()  # noqa: SIM905
@@ -46,6 +46,8 @@ MAGNIFYING = frozenset({"argmax", "argmin", "cos", "cospi", "exp", "exp2", "sin"
 # They put their operand's elements in order, or pick the first of that order.
 RANKINGS = frozenset({"approx_top_k", "argmax", "argmin", "sort", "top_k"})
 
+_WITHIN_ELEMENTWISE = ("bitcast_convert_type", "broadcast_in_dim", "pvary", "shift_left", "shift_right_arithmetic")
+
 
 def is_product(eqn: Any) -> bool:
     """Whether `eqn` is a stock product or one that already rounds."""
@@ -56,7 +58,7 @@ def is_elementwise(eqn: Any) -> bool:
     """Whether `eqn` is elementwise, counting activations with a custom derivative, such as `relu`."""
     if eqn.primitive.name in ("custom_jvp_call", "jit"):
         return all(
-            is_elementwise(inner) or inner.primitive.name in ("bitcast_convert_type", "broadcast_in_dim", "pvary")
+            is_elementwise(inner) or inner.primitive.name in _WITHIN_ELEMENTWISE
             for body in jaxprs_in_params(eqn.params)
             for inner in open_jaxpr(body)[0].eqns
         )

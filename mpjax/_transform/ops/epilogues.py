@@ -1,8 +1,4 @@
-"""Biases, activations and sums in the forms that XLA moves into a product.
-
-It matches them only in half precision, and after a matmul only on a matrix. Whether leading axes may be merged into
-rows is known only when lowering, so the bias and the GELU are primitives.
-"""
+"""Biases, activations and sums after a product, in the forms that cost XLA the fewest passes over memory."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,68 +6,43 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
 
-from mpjax._base.internals import define_batching, is_partitioned
-from mpjax._transform.ir.graph import Rewrite, Step
-from mpjax._transform.ir.primitives import count
-from mpjax._transform.ops.halves import half_cotangent, sum_of_tangents, widened, with_slope
+from mpjax._base.dtypes import F32
+from mpjax._transform.ops.define import define
+from mpjax._transform.ops.halves import sum_of_tangents
+from mpjax._transform.ops.target import Target
 
-# XLA pads the sides of a matmul to a multiple of 8, and runs one of few rows in a kernel of its own.
-_ALIGNMENT = 8
-_MIN_ROWS = 128
-
-
-def biased(half: Any, x: Any, bias: Any) -> jax.Array:
-    """`x + bias` in half, for a bias on the last axes. The bias's gradient is still summed in float32."""
-    return _bias_p.bind(x.astype(half), bias)
+# Names an activation's derivative, which storage may keep for the backward pass's matmul to multiply by.
+SLOPE = "mpjax.slope"
 
 
-def gelu(x: Any) -> jax.Array:
-    """The tanh form of GELU, from half to half. Its derivative is computed in float32."""
-    return _gelu_p.bind(x)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def biased(half: Any, add: Callable[..., Any], x: jax.Array, *terms: jax.Array) -> jax.Array:
+    """The float32 result `x` of a product plus some terms, with a half cotangent.
 
-
-@jax.custom_jvp
-def relu(x: Any) -> jax.Array:
-    """A ReLU whose derivative is read off its result, since the matmul stores nothing else."""
-    return jax.lax.optimization_barrier(jnp.maximum(x, 0))
-
-
-relu.defjvps(lambda tangent, result, _: jnp.where(result > 0, tangent, 0))
-
-
-def activated(function: Callable[..., Any], x: Any, *scalars: Any) -> jax.Array:
-    """Any other activation of a half value, in float32.
-
-    Its value and its derivative share no work. XLA would store a shared tanh in float32, where it can compute
-    both, and the bias's gradient, in one kernel.
+    `add` is `jnp.add` for a float32 sum, or `add_in_matmul` or `add_in_convolution` for one in half.
     """
-    value = function(*jax.lax.stop_gradient((widened(x), *scalars)))
-    return with_slope(function(x.astype(jnp.float32), *scalars), value, 1.0)
+    return add(x, *terms).astype(F32)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def summed(half: Any, x: Any, *terms: Any) -> jax.Array:
-    """A convolution's result plus some terms, in half."""
-    return jax.lax.optimization_barrier(sum((term.astype(half) for term in terms), x.astype(half)))
+def _biased_jvp(half: Any, add: Callable[..., Any], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    value = add(*primals) if add is jnp.add else biased(half, add, *primals)
+    return value, sum_of_tangents(half, *tangents).astype(F32)
 
 
-@summed.defjvp
-def _summed_jvp(half: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return summed(half, *primals), half_cotangent(half, sum_of_tangents(half, *tangents))
+biased.defjvp(_biased_jvp, symbolic_zeros=True)
 
 
-def apart_from_matmul(step: Step) -> Step:
-    """`step`, for running again on a stored result. With no matmul to join, it would compute in half."""
-    if step.primitive is not _gelu_p:
-        return step
-    return Rewrite.of(step, lambda x: [activated(jax.nn.gelu, x).astype(x.dtype)])
+def add_in_convolution(half: Any, x: Any, *terms: Any) -> jax.Array:
+    """A sum in half, which is the only form that cuDNN takes into a convolution."""
+    return jax.lax.optimization_barrier(functools.reduce(_add_rounded, terms, x.astype(half)))
 
 
-def _bias(x: Any, bias: Any) -> jax.Array:
-    return x + bias.astype(x.dtype)
+def add_in_matmul(half: Any, x: Any, bias: Any) -> jax.Array:
+    """A sum in half, for a bias on the last axes, in the form that cuBLASLt takes into a matmul."""
+    return _bias.bind(x.astype(half), bias)
 
 
 def spans_rows(bias: Sequence[int], shape: Sequence[int]) -> bool:
@@ -80,46 +51,44 @@ def spans_rows(bias: Sequence[int], shape: Sequence[int]) -> bool:
     return start < len(bias) and bias[start:] == shape[start:]
 
 
-def _bias_in_matmul(x: Any, bias: Any) -> jax.Array:
-    if not spans_rows(bias.shape, x.shape):  # under `vmap`, each member has its own
-        return _bias(x, bias)
-    return _bias(x.reshape(-1, bias.size), bias.reshape(1, -1)).reshape(x.shape)
+def _add_rounded(x: Any, term: Any) -> jax.Array:
+    return x + term.astype(x.dtype)
 
 
-def _bias_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-    return _bias_p.bind(*primals), sum_of_tangents(primals[0].dtype, *map(ad.instantiate_zeros, tangents))
+def _as_matrix(target: Target, x: Any, bias: Any) -> Callable[..., Any] | None:
+    """XLA matches a bias only on a matrix. On a mesh, merging a sharded sequence into the batch would gather it."""
+    if not target.is_cuda or target.partitioned or not spans_rows(bias.shape, x.shape):
+        return None
+    return lambda x, bias: _add_rounded(x.reshape(-1, bias.size), bias.reshape(1, -1)).reshape(x.shape)
 
 
-def _gelu(x: Any) -> jax.Array:
-    return jax.nn.gelu(x.astype(jnp.float32)).astype(x.dtype)
+_bias = define(
+    "epilogue_bias",
+    _add_rounded,
+    lambda x, _: x,
+    backend=_as_matrix,
+    batch=lambda args, dims: (jax.vmap(_add_rounded, tuple(dims))(*args), 0),
+)
 
 
-def _gelu_in_matmul(x: Any) -> jax.Array:
-    rows = count(x.shape[:-1])
-    if rows < _MIN_ROWS or rows % _ALIGNMENT or count(x.shape[-1:]) % _ALIGNMENT:
-        return _gelu(x)
-    return jax.nn.gelu(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def activated(half: Any, function: Callable[..., Any], x: Any, biases: Sequence[Any], scalars: Sequence[Any]) -> Any:
+    """`function(x + bias, *scalars)` in float32, rounded to half. Its derivative is one multiplication in half."""
+    return function(sum(biases, x), *scalars).astype(half)
 
 
-def _define(name: str, plain: Callable[..., Any], in_matmul: Callable[..., Any]) -> Primitive:
-    def lower_for_cuda(context: Any, *args: Any) -> Any:
-        # Merging a sharded sequence into the batch would gather it.
-        return mlir.lower_fun(plain if is_partitioned(context) else in_matmul, False)(context, *args)
+def _activated_jvp(half: Any, function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x, biases, scalars), (dx, dbiases, dscalars) = primals, tangents
+    args, terms = [sum(biases, x), *scalars], []
 
-    def batch(args: Sequence[Any], dims: Sequence[Any]) -> tuple[Any, int]:
-        members = next(x.shape[dim] for x, dim in zip(args, dims) if dim is not None)
-        return primitive.bind(*map(batching.bdim_at_front, args, dims, (members, 1))), 0
+    def along(i: int, tangent: Any) -> Any:
+        return jax.jvp(lambda arg: function(*args[:i], arg, *args[i + 1 :]), (args[i],), (tangent,))[1]
 
-    primitive = Primitive(name)
-    primitive.def_impl(plain)
-    primitive.def_abstract_eval(lambda x, *_: x)
-    define_batching(primitive, batch)
-    mlir.register_lowering(primitive, mlir.lower_fun(plain, False))
-    mlir.register_lowering(primitive, lower_for_cuda, platform="cuda")
-    return primitive
+    if not all(isinstance(tangent, SymbolicZero) for tangent in (dx, *dbiases)):
+        total = sum_of_tangents(half, dx, *dbiases)
+        terms.append(total * checkpoint_name(along(0, jnp.ones_like(args[0])).astype(total.dtype), SLOPE))
+    terms += [along(i, t) for i, t in enumerate(dscalars, start=1) if not isinstance(t, SymbolicZero)]
+    return function(*args).astype(half), functools.reduce(jnp.add, [term.astype(half) for term in terms])
 
 
-_bias_p = _define("epilogue_bias", _bias, _bias_in_matmul)
-_gelu_p = _define("epilogue_gelu", _gelu, _gelu_in_matmul)
-ad.primitive_jvps[_bias_p] = _bias_jvp
-ad.defjvp(_gelu_p, lambda tangent, x: jax.jvp(_gelu, (x,), (tangent,))[1])
+activated.defjvp(_activated_jvp, symbolic_zeros=True)

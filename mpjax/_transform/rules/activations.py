@@ -1,30 +1,15 @@
 """Recognises an activation function however it is spelled."""
 
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
-from mpjax._transform.analysis.constants import value_of
-from mpjax._transform.analysis.facts import Facts
 from mpjax._transform.ir.graph import Atom, Graph, Step, variables
 from mpjax._transform.ir.primitives import is_elementwise, size
 from mpjax._transform.rules.precision import frozen_by_scope
 
 _MAX_STEPS = 24
 
-# All are analytic, so a formula of them that agrees with GELU at these points has no kink to hide elsewhere.
-_ANALYTIC: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "div": np.divide,
-    "integer_pow": np.power,
-    "mul": np.multiply,
-    "pow": np.power,
-    "square": np.square,
-    "tanh": np.tanh,
-}
-_POINTS = np.concatenate([np.linspace(-6, 6, 97), [-1e4, -100, 100, 1e4]])
-_GELU = _POINTS / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (_POINTS + 0.044715 * _POINTS**3)))
+# Their slopes are unbounded near a point.
+_STEEP = {"cbrt", "log", "log1p", "log2", "rsqrt", "sqrt", "tan"}
 
 
 def find_activation(graph: Graph, last: Step, is_input: Callable[[Atom], bool]) -> Graph | None:
@@ -57,20 +42,6 @@ def find_activation(graph: Graph, last: Step, is_input: Callable[[Atom], bool]) 
     return Graph([*arrays, *scalars], list(steps), last.outvars, {})
 
 
-def is_tanh_gelu(activation: Graph, facts: Facts) -> bool:
-    """Whether `activation` is the tanh form of GELU, found by evaluating it."""
-    values: dict[Atom, Any] = {activation.inputs[0]: _POINTS}
-
-    def read(atom: Atom) -> Any:
-        if size(atom) > 1:
-            return values[atom]
-        value = value_of(facts.of(atom).constant)
-        return np.nan if value is None else float(value.item())
-
-    if not all(step.primitive.name in _ANALYTIC for step in activation.steps):
-        return False
-    with np.errstate(all="ignore"):
-        for step in activation.steps:
-            exponent = [step.params["y"]] if "y" in step.params else []
-            values[step.outvars[0]] = _ANALYTIC[step.primitive.name](*map(read, step.invars), *exponent)
-        return bool(np.allclose(values[activation.outputs[0]], _GELU, rtol=1e-6, atol=1e-6))
+def has_steep_slope(activation: Graph) -> bool:
+    """Whether the derivative of `activation` may pass float16's range where its value does not."""
+    return any(step.primitive.name in _STEEP for step in activation.steps)

@@ -1,6 +1,5 @@
 """Lets several readers share the half copy of a value that a product makes anyway."""
 
-import functools
 from collections.abc import Sequence
 
 from jax.extend.core import Var
@@ -26,7 +25,7 @@ def _skip_connection(context: Context, step: Step) -> Sequence[Step]:
         return ()
     readers, sums = graph.consumers(result), residual_sums(context.written)
     if len(readers) > 1 and all(rounding_of(reader) or reader.outvars[0] in sums for reader in readers):
-        return widening(step, functools.partial(halves.relu, context.half))
+        return widening(step, lambda x: halves.relu(context.half, halves.half_cotangent(context.half, x)))
     return ()
 
 
@@ -41,11 +40,10 @@ def _shared_operand(context: Context, step: Step) -> Sequence[Step]:
     readers = [r for r in context.graph.consumers(var) if activation(r) is var] if var else []
     if len(readers) < 2 or step is not readers[0]:
         return ()
-    copies = [Var(var.aval.update(dtype=context.half)) for _ in readers]
-    copy = functools.partial(halves.copies, context.half, len(readers))
+    copy = Var(var.aval.update(dtype=context.half))
     return [
-        Rewrite(copy, [var], copies, step.source_info, step.ctx),
-        *(r.replace(invars=[own if x is var else x for x in r.invars]) for r, own in zip(readers, copies)),
+        Rewrite(lambda x: [x.astype(copy.aval.dtype)], [var], [copy], step.source_info, step.ctx),
+        *(r.replace(invars=[copy if x is var else x for x in r.invars]) for r in readers),
     ]
 
 

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
 from mpjax._base.dtypes import F32
 from mpjax._base.internals import is_relu
 from mpjax._transform.analysis.streams import norm_inputs
@@ -15,7 +17,7 @@ from mpjax._transform.ir.match import matches
 from mpjax._transform.ir.primitives import ELEMENTWISE, LAYOUT, MOVES, size
 from mpjax._transform.ops import epilogues as operations
 from mpjax._transform.ops import halves
-from mpjax._transform.rules.activations import find_activation, is_tanh_gelu
+from mpjax._transform.rules.activations import find_activation, has_steep_slope
 from mpjax._transform.rules.precision import rounding_of
 from mpjax._transform.rules.rule import Context, Rule
 
@@ -39,21 +41,26 @@ def _activation(context: Context, step: Step) -> Sequence[Step]:
     if activation is None:
         return ()
     (product, *bias), scalars = _dense(context, activation.inputs[0]), activation.inputs[1:]
-    activate: Callable[..., Any]
     if len(activation.steps) == 1 and is_relu(step):
-        activate = operations.relu
-    elif is_tanh_gelu(activation, context.facts):
-        activate, scalars = operations.gelu, ()
-    elif bias:
-        activate = functools.partial(operations.activated, lambda *args: evaluate(activation, args)[0])
-    else:
+        add = functools.partial(_in_half, operations.add_in_matmul, half)
+        return widening(step, lambda x, *bias: halves.relu(half, add(x, *bias) if bias else x), [product, *bias])
+    if half == jnp.float16 and has_steep_slope(activation):
         return ()
 
     def run(x: Any, *rest: Any) -> Any:
-        x = operations.biased(half, x, rest[0]) if bias else x.astype(half)
-        return activate(x, *rest[len(bias) :])
+        return operations.activated(
+            half, lambda *args: evaluate(activation, args)[0], x, rest[: len(bias)], rest[len(bias) :]
+        )
 
     return widening(step, run, [product, *bias, *scalars])
+
+
+def _in_half(add: Callable[..., Any], half: Any, *terms: Any) -> Any:
+    return operations.biased(half, functools.partial(add, half), *terms)
+
+
+def _convolved_sum(half: Any, *terms: Any) -> Any:
+    return halves.half_cotangent(half, _in_half(operations.add_in_convolution, half, *terms))
 
 
 def _convolution_sum(context: Context, step: Step) -> Sequence[Step]:
@@ -65,7 +72,7 @@ def _convolution_sum(context: Context, step: Step) -> Sequence[Step]:
     for found in matches(context.graph, result, ("add", "own", "other")):
         parts = _biased(context, found["own"], "conv_general_dilated")
         if parts and size(found["own"]) == size(result) and context.facts.of(found["other"]).activation:
-            return widening(step, functools.partial(operations.summed, context.half), [*parts, found["other"]])
+            return widening(step, functools.partial(_convolved_sum, context.half), [*parts, found["other"]])
     return ()
 
 
@@ -78,9 +85,9 @@ def _bias(context: Context, step: Step) -> Sequence[Step]:
         readers = graph.consumers(result)
         is_attended = all(getattr(r, "rule", "") == "attention" and result not in r.invars[3:] for r in readers)
         if is_attended and is_row(found["bias"], result):
-            return widening(step, functools.partial(operations.biased, half), operands)
+            return widening(step, functools.partial(_in_half, operations.add_in_matmul, half), operands)
         if len(readers) == 1 and readers[0].primitive.name in _CHEAP_TO_TRANSPOSE and size(found["x"]) == size(result):
-            return widening(step, functools.partial(halves.plus_bias, half), operands)
+            return widening(step, functools.partial(operations.biased, half, jnp.add), operands)
         return with_half_cotangent(context, step)
     return ()
 
@@ -121,7 +128,7 @@ def is_row(bias: Atom, result: Atom) -> bool:
 
 ACTIVATION = Rule(
     "activation",
-    "an activation between two matmuls reads its biased input in half",
+    "an activation between two matmuls reads a half input, and has a half derivative",
     ELEMENTWISE | {"copy", "custom_jvp_call", "jit"},
     _activation,
 )

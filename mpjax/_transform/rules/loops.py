@@ -28,7 +28,7 @@ def hoisted_scan(eqn: Step, plan: Plan, emit: Callable[..., Any], args: Sequence
         for i in range(sliced, len(args))
         if site.policy.param == site.policy.half and _is_only_rounded(plan, graph.inputs[i])
     ]
-    if not before.outputs and not stored:
+    if (not before.outputs and not stored) or site.policy.disables("loop hoisting"):
         return None
 
     joined = evaluate(before, args[:fixed])
@@ -84,10 +84,12 @@ def _with_inputs(plan: Plan, before: Graph, stored: Sequence[int]) -> Plan:
         steps.append(Rewrite(_widened, [inputs[i], copies[-1]], [var], reader.source_info, reader.ctx))
     steps += [step for step in graph.steps if not any(var in joined for var in step.outvars)]
     facts = (*[Fact()] * len(joined), *site.inputs, *[Fact()] * len(copies))
+    storage, weights = plan.storage, {*joined, *copies, *pick(inputs, stored)}
     return dataclasses.replace(
         plan,
         graph=Graph([*joined, *inputs, *copies], steps, graph.outputs, graph.constants).pruned(),
         site=site._replace(inputs=facts, fixed=site.fixed + len(joined)),
+        storage=storage._replace(held=storage.held | weights, fixed=storage.fixed.union(joined)),
     )
 
 

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jax.extend.core import Var
+
 from mpjax._base.policy import Policy
 from mpjax._transform.analysis.demands import Demand
 from mpjax._transform.analysis.facts import Fact
@@ -12,6 +14,19 @@ from mpjax._transform.ir.graph import Graph, Rewrite
 from mpjax._transform.rules.driver import Miss
 from mpjax._transform.rules.precision import Decision, Reason, decisions_in, rounding_of
 from mpjax._transform.rules.sensitive import Marks
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Observer:
+    """Sees the steps of a program as they run.
+
+    Attributes:
+        run: Called as `run(plan, step, args, plain)` in place of each `plain(step, args)`.
+        plans: The plans of nested programs. They are kept here and not with their jaxprs, so that they go with it.
+    """
+
+    run: Callable[..., Sequence[Any]]
+    plans: dict[Any, dict["Site", "Plan"]] = dataclasses.field(default_factory=dict)
 
 
 class Site(NamedTuple):
@@ -29,6 +44,9 @@ class Site(NamedTuple):
         is_loss: Whether its main results go on to the function's loss. What they depend on is then no optimizer's.
         marks: Its products that are sensitive for what the program around it does with them.
         observer: Called as `observer(plan, step, args, run)` in place of each `run(step, args)`, for `audit`.
+
+        scheduled: Whether mpjax takes the gradient itself, and this is in no loop, whose saved values are copied.
+        observer: Runs each step, for `audit`.
     """
 
     policy: Policy
@@ -43,6 +61,30 @@ class Site(NamedTuple):
     marks: Marks = frozenset()
     observer: Callable[..., Sequence[Any]] | None = None
 
+    scheduled: bool = False
+    observer: Observer | None = None
+
+
+class Storage(NamedTuple):
+    """How the values that a program's backward pass needs are chosen, once it is known which have derivatives.
+
+    Attributes:
+        why_not: The reason, if there is one, for which the choice is left to JAX.
+        held: The inputs that stay in memory anyway, such as weights.
+        fixed: The inputs that are the same in each round of a loop.
+        in_loop: Whether the program is a scan's body.
+        packs: Whether the float32 input of a norm may be stored in 16 bits.
+        keeps_slopes: Whether a large activation's result and slope are both stored. The backward pass's matmul then
+            multiplies by the slope, and no pass over memory is left between it and the next.
+    """
+
+    why_not: str = ""
+    held: frozenset[Var] = frozenset()
+    fixed: frozenset[Var] = frozenset()
+    in_loop: bool = False
+    packs: bool = False
+    keeps_slopes: bool = False
+
 
 @dataclasses.dataclass(eq=False)
 class Plan:
@@ -53,6 +95,7 @@ class Plan:
         site: Where the program stands.
         children: For each equation that holds products in nested programs, their plans.
         misses: The patterns that nearly matched a rule.
+        storage: How its saved values are chosen.
         jaxpr: The emitted program, once a nested plan has been emitted.
     """
 
@@ -60,6 +103,7 @@ class Plan:
     site: Site
     children: dict[Any, list["Plan"]]
     misses: Sequence[Miss]
+    storage: Storage
     jaxpr: Any = None
 
     @functools.cached_property

@@ -17,7 +17,7 @@ _RESOLUTION = 2**28  # the solver counts in int32
 
 
 def choose_saved(
-    graph: Graph, needed: Sequence[Var], held: Set[Var], fixed: Set[Var], packable: Set[Var]
+    graph: Graph, needed: Sequence[Var], held: Set[Var], fixed: Set[Var], packable: Set[Var], once: Set[Step]
 ) -> tuple[list[Var], list[Step]]:
     """The values to save, and the steps that rebuild `needed` from them.
 
@@ -27,8 +27,9 @@ def choose_saved(
         held: Inputs that stay in memory anyway, such as weights.
         fixed: Inputs that are the same in each round of a loop. What follows from them alone is stored once.
         packable: Values that can be stored in half their size.
+        once: Cheap steps that are not to run again.
     """
-    cheap = _cheap_steps(graph)
+    cheap = _cheap_steps(graph) - once
     free = {*held, *graph.constants}
     invariant = set(fixed)
     for step in graph.steps if fixed else ():

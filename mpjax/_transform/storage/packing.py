@@ -1,20 +1,23 @@
 """Stores the float32 input of a norm in 16 bits for the backward pass. The forward pass is not affected.
 
-Each row is centred and divided by its range first, so neither an offset nor a large magnitude costs precision.
+Each row is centred as the norm centres it, and scaled by a power of two into the top of float16's range. So neither
+an offset nor a large magnitude costs precision, and entries 2**28 times smaller than an outlier keep all their digits.
+The norm's own sums give the centre and the scale, so packing takes no pass of its own.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
 from mpjax._base.internals import is_relu
-from mpjax._transform.analysis.streams import is_deviation
-from mpjax._transform.ir.graph import Graph, Step, as_written, evaluate
-from mpjax._transform.ir.primitives import ANNOTATIONS, LAYOUT, MOVES, is_product
+from mpjax._transform.analysis.streams import Norm, is_deviation
+from mpjax._transform.ir.graph import Graph, Step, as_written, evaluate, variables
+from mpjax._transform.ir.primitives import ANNOTATIONS, LAYOUT, MOVES, count, is_product, size
 
 # A small error in an operand of these stays small. In a comparison, a divisor or an angle it may not.
 _FORGIVING = {"add", "add_any", "convert_element_type", "mul", "neg", "square", "sub"} | ANNOTATIONS | LAYOUT | MOVES
@@ -34,15 +37,20 @@ _ACTIVATIONS = {
 }
 
 
-def tolerates_packing(var: Var, forward: Graph, backward: Graph) -> bool:
+def tolerates_packing(var: Var, norm: Norm, forward: Graph, backward: Graph) -> bool:
     """Whether the steps of `backward` can stand a small error in `var` and in all that they rebuild from it."""
-    affected = [(var, False)]
+    affected, is_centred = [(var, False)], norm.total is not None
+    factors = [x for step in forward.consumers(var) if step.primitive.name in ("div", "mul") for x in step.invars]
+    if is_centred and any(x is not var and size(x) > 1 and not is_deviation(forward, x) for x in factors):
+        return False
     for value, normalised in affected:
         for step in backward.consumers(value):
             name = step.primitive.name
             divided = name == "div" and step.invars[1] is not value
             squared = name == "integer_pow" and step.params["y"] in (1, 2)
-            forgiving = name in _FORGIVING or divided or squared or is_product(step)
+            forgiving = name in _FORGIVING or divided or squared
+            # Centring turns an exact zero into a small number, which only the norm itself is sure not to notice.
+            forgiving |= is_product(step) and (normalised or not is_centred)
             if not (forgiving or (normalised and (name in _ACTIVATIONS or is_relu(step)))):
                 return False
             scales = name in ("mul", "div") and any(is_deviation(forward, atom) for atom in step.invars)
@@ -51,43 +59,76 @@ def tolerates_packing(var: Var, forward: Graph, backward: Graph) -> bool:
     return True
 
 
-class Packed(NamedTuple):
-    """`values * spread + centre`, the last two having one entry a row."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """The bits of a value's float16 form, and the sums from which each row's scale and centre follow."""
 
-    values: Any
-    centre: Any
-    spread: Any
+    bits: Any
+    squares: Any
+    total: Any
+    axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
 
 def run_and_save(
-    graph: Graph, args: Sequence[Any], saved: Sequence[Var], packable: Mapping[Var, tuple[int, ...]]
+    graph: Graph, args: Sequence[Any], saved: Sequence[Var], packable: Mapping[Var, Norm]
 ) -> tuple[list[Any], list[Any]]:
     """The outputs of `graph`, and the values of `saved`, each packed if it can be."""
+    norms = {var: packable[var] for var in saved if var in packable}
+    sums: dict[Any, Any] = {x: None for norm in norms.values() for x in (norm.squares, norm.total)}
     packed: dict[Var, Packed] = {}
-    wanted = packable.keys() & set(saved)
+
+    def pack(var: Var, x: Any) -> Packed:
+        axes, squares, total = norms[var]
+        fixed = jax.lax.stop_gradient((sums[squares], sums[total]))
+        with _on_mesh_of(x):
+            return Packed(_to_bits(axes, x, *fixed), *fixed, axes)
 
     def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
         operands = list(operands)
         for i, var in enumerate(step.invars if step.primitive.name == "add" else ()):
-            if isinstance(var, Var) and var in wanted and var not in packed:
+            is_due = isinstance(var, Var) and var in norms and var not in packed
+            if is_due and all(sums[x] is not None for x in variables(norms[var][1:])):
                 # Packing first lets the matmul that adds to the stream overwrite it instead of copying it.
-                values, *rows = _pack(operands[i], packable[var])
-                operands[i], values = jax.lax.optimization_barrier((operands[i], values))
-                packed[var] = Packed(values, *rows)
-        return as_written(step, operands)
+                whole = pack(var, operands[i])
+                operands[i], bits = jax.lax.optimization_barrier((operands[i], whole.bits))
+                packed[var] = dataclasses.replace(whole, bits=bits)
+        results = as_written(step, operands)
+        sums.update((var, x) for var, x in zip(step.outvars, results) if var in sums)
+        return results
 
-    values = evaluate(dataclasses.replace(graph, outputs=[*graph.outputs, *saved]).pruned(), args, run)
+    outputs = [*graph.outputs, *saved, *variables(sums)]
+    values = evaluate(dataclasses.replace(graph, outputs=outputs).pruned(), args, run)
     outputs, kept = values[: len(graph.outputs)], zip(saved, values[len(graph.outputs) :])
-    return outputs, [(packed.get(var) or _pack(x, packable[var])) if var in wanted else x for var, x in kept]
+    return outputs, [(packed.get(var) or pack(var, x)) if var in norms else x for var, x in kept]
 
 
-def _pack(x: Any, axes: tuple[int, ...]) -> Packed:
-    with _on_mesh_of(x):  # XLA computes these statistics in the same pass as the norm's own
-        fixed = jax.lax.stop_gradient(x)
-        low, high = jnp.min(fixed, axes, keepdims=True), jnp.max(fixed, axes, keepdims=True)
-        # The mean of a constant row can be a rounding error away from it.
-        centre, spread = jnp.clip(jnp.mean(fixed, axes, keepdims=True), low, high), jnp.maximum(high - low, 2.0**-100)
-        return Packed(((x - centre) * (1 / spread)).astype(jnp.float16), centre, spread)
+def _scale_and_centre(axes: tuple[int, ...], x: Any, squares: Any, total: Any) -> tuple[Any, Any, Any]:
+    """A power of two that is 2**15 times smaller than a bound on the row, its inverse, and the row's centre."""
+    exponent = ((jax.lax.bitcast_convert_type(squares, jnp.int32) >> 24) & 127) + (65 - 15)
+    scale, inverse = (jax.lax.bitcast_convert_type(e << 23, jnp.float32) for e in (exponent, 254 - exponent))
+    centre = None if total is None else jnp.expand_dims(total, axes) * (1 / count(x.shape[axis] for axis in axes))
+    return jnp.expand_dims(scale, axes), jnp.expand_dims(inverse, axes), centre
+
+
+# The bits are typed as bfloat16 for the sake of second derivatives: a tangent of any size then passes through.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _to_bits(axes: tuple[int, ...], x: Any, squares: Any, total: Any) -> jax.Array:
+    _, inverse, centre = _scale_and_centre(axes, x, squares, total)
+    scaled = (x if centre is None else x - centre) * inverse
+    limited = jnp.clip(scaled, -(2.0**15), 2.0**15)  # only a row whose squares overflow reaches this
+    return jax.lax.bitcast_convert_type(limited.astype(jnp.float16), jnp.bfloat16)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _from_bits(axes: tuple[int, ...], bits: Any, squares: Any, total: Any) -> jax.Array:
+    scale, _, centre = _scale_and_centre(axes, bits, squares, total)
+    x = jax.lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * scale
+    return x if centre is None else x + centre
+
+
+_to_bits.defjvp(lambda axes, primals, tangents: (_to_bits(axes, *primals), tangents[0].astype(jnp.bfloat16)))
+_from_bits.defjvp(lambda axes, primals, tangents: (_from_bits(axes, *primals), tangents[0].astype(jnp.float32)))
 
 
 def _on_mesh_of(x: Any) -> Any:
@@ -100,5 +141,5 @@ def restore(x: Any) -> Any:
     """A saved value, unpacked if it was packed."""
     if not isinstance(x, Packed):
         return x
-    with _on_mesh_of(x.values):
-        return x.values.astype(jnp.float32) * x.spread + x.centre
+    with _on_mesh_of(x.bits):
+        return _from_bits(x.axes, x.bits, x.squares, x.total)

@@ -1,0 +1,85 @@
+"""In a traced gradient, joins each large matmul with the sum or product that follows it. No value changes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._transform.ir.graph import Atom, Graph, Rewrite, Step, variables
+from mpjax._transform.ir.primitives import count, size
+from mpjax._transform.ops import update
+from mpjax._transform.ops.epilogues import spans_rows
+
+_COMBINE = {"add": jax.lax.add, "add_any": jax.lax.add, "mul": jax.lax.mul}
+
+
+def is_worth_updating(atom: Atom) -> bool:
+    """Whether a value is large enough for a matmul to update it in place, and not known to be on a mesh."""
+    mesh = getattr(atom.aval, "sharding", None) and atom.aval.sharding.mesh
+    is_split = mesh and any(count > 1 and axis not in mesh.manual_axes for axis, count in mesh.shape.items())
+    return size(atom) >= update.MIN_SIZE and not is_split and all(isinstance(n, int) for n in atom.aval.shape)
+
+
+def with_updates(graph: Graph) -> Graph:
+    """`graph` with each such pair as one step."""
+    position = {step: i for i, step in enumerate(graph.steps)}
+    found = []
+    for step in graph.steps:
+        if step.primitive.name not in _COMBINE or not is_worth_updating(step.outvars[0]):
+            continue
+        # Of two products that are added, the later one takes in the earlier.
+        for own, other in sorted(
+            [step.invars, step.invars[::-1]], key=lambda x: -position.get(graph.producer(x[0]), 0)
+        ):
+            is_whole = own is not other and own.aval == other.aval == step.outvars[0].aval
+            # An array that is still needed would have to be copied first.
+            if is_whole and graph.consumers(other)[-1] is step and other not in graph.returned:
+                product, bias = _product_behind(graph, own)
+                if product:
+                    apply = functools.partial(_apply, _COMBINE[step.primitive.name], product)
+                    found.append(Rewrite.of(step, apply, [other, *product.invars, *bias]))
+                    break
+    return graph.rewritten(found)
+
+
+def _product_behind(graph: Graph, atom: Atom) -> tuple[Step | None, Sequence[Atom]]:
+    """The plain matmul of which `atom` is the only use, and the bias that is added on the way, if there is one."""
+    bias, last = list[Atom](), atom
+    while graph.only_consumer(atom) and (step := graph.producer(atom)):
+        whole = [x for x in variables(step.invars) if size(x) == size(atom)]
+        name = step.primitive.name
+        if name == "rounded_dot_general":
+            _, (batch, _) = dict(step.params["stock"].params)["dimension_numbers"]
+            is_plain = len(step.invars) == 2 and not batch and atom.aval.dtype == last.aval.dtype
+            fits = all(size(x) == _columns(step) and x.aval.dtype == last.aval.dtype for x in bias)
+            return (step, bias) if is_plain and fits and not step.params["rounding"].fp8 else (None, ())
+        if name == "add" and len(whole) == 1 and not bias:
+            bias = [x for x in step.invars if x is not whole[0]]
+            if not spans_rows(bias[0].aval.shape, atom.aval.shape):
+                break
+        elif not (_keeps_values(step, last) or (name == "reshape" and step.params["dimensions"] is None)):
+            break
+        atom = whole[0]
+    return None, ()
+
+
+def _keeps_values(step: Step, last: Atom) -> bool:
+    """Whether `step` casts to the type of `last` or to a wider one, as when a half result is widened and cast back."""
+    return step.primitive.name == "convert_element_type" and step.outvars[0].aval.dtype in (
+        last.aval.dtype,
+        jnp.float32,
+    )
+
+
+def _columns(product: Step) -> int:
+    (_, summed), _ = dict(product.params["stock"].params)["dimension_numbers"]
+    return count(n for axis, n in enumerate(product.invars[1].aval.shape) if axis not in summed)
+
+
+def _apply(combine: Any, product: Step, other: Any, a: Any, b: Any, *bias: Any) -> list[jax.Array]:
+    matrix, rows = other.reshape(-1, _columns(product)), [x.reshape(1, -1) for x in bias]
+    stock, rounding = product.params["stock"], product.params["rounding"]
+    a, b = (jnp.asarray(x).astype(rounding.half) for x in (a, b))
+    return [update.updated(combine, stock, rounding, matrix, a, b, *rows).reshape(other.shape)]
