@@ -59,10 +59,19 @@ def sum_of_tangents(half: Any, dx: Any, *terms: Any) -> jax.Array:
     """
     given = [term for term in (dx, *terms) if not isinstance(term, SymbolicZero)]
     whole = [term.astype(half) for term in given if term.shape == dx.shape]
-    small = [jnp.broadcast_to(term.astype(F32), dx.shape) for term in given if term.shape != dx.shape]
+    small = [
+        _spread(term.astype(F32), dx.aval if isinstance(dx, SymbolicZero) else jax.typeof(dx))
+        for term in given
+        if term.shape != dx.shape
+    ]
     if not whole:
         return functools.reduce(jnp.add, small)
     return functools.reduce(_plus_wide.bind, small, functools.reduce(jnp.add, whole))
+
+
+def _spread(x: Any, aval: Any) -> jax.Array:
+    """`x` in the shape of `aval`, and on explicit mesh axes in its sharding."""
+    return jnp.broadcast_to(x, aval.shape, out_sharding=aval.sharding if any(aval.sharding.spec) else None)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -91,7 +100,7 @@ def _standardised_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     shift = [*([dbias] if has_bias else []), *([-dmean * scale] if has_mean else [])]
     terms = [*([dx * scale] if has_x else []), *([(x - mean) * dscale] if has_scale else [])]
     terms += [functools.reduce(jnp.add, shift)] if shift else []
-    return result, jnp.broadcast_to(functools.reduce(jnp.add, terms), result.shape)
+    return result, _spread(functools.reduce(jnp.add, terms), jax.typeof(result))
 
 
 standardised.defjvp(_standardised_jvp, symbolic_zeros=True)

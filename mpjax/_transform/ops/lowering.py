@@ -42,6 +42,7 @@ def _dot_on_cpu(stock: Stock, result: np.dtype, a: Any, b: Any) -> jax.Array:
     """Nothing may be folded into the dot.
 
     XLA's CPU runtime can mix types only in the standard axis order, and a dot that it fuses sums in its result's type.
+    It would also skip the rounding of a result that is widened again, except where the backward pass stores it.
     """
     (summed_a, summed_b), (batch_a, batch_b) = dict(stock.params)["dimension_numbers"]
     batch, depth = tuple(range(len(batch_a))), len(summed_a)
@@ -51,7 +52,7 @@ def _dot_on_cpu(stock: Stock, result: np.dtype, a: Any, b: Any) -> jax.Array:
     fence = jax.lax.optimization_barrier
     wide = jnp.promote_types(result, jnp.float32)
     total = stock(*fence((a, b)), dimension_numbers=(summed, (batch, batch)), preferred_element_type=wide)
-    return fence(total).astype(result)
+    return fence(total) if result == wide else fence(fence(total).astype(result))
 
 
 def _on_cuda(stock: Stock, rounding: Rounding, partitioned: bool, a: Any, b: Any, *rest: Any) -> jax.Array:

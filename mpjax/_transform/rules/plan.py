@@ -43,8 +43,6 @@ class Site(NamedTuple):
         carried: In a scan's body, the number of inputs after those that pass from round to round; else None.
         is_loss: Whether its main results go on to the function's loss. What they depend on is then no optimizer's.
         marks: Its products that are sensitive for what the program around it does with them.
-        observer: Called as `observer(plan, step, args, run)` in place of each `run(step, args)`, for `audit`.
-
         scheduled: Whether mpjax takes the gradient itself, and this is in no loop, whose saved values are copied.
         observer: Runs each step, for `audit`.
     """
@@ -59,8 +57,6 @@ class Site(NamedTuple):
     carried: int | None = None
     is_loss: bool = False
     marks: Marks = frozenset()
-    observer: Callable[..., Sequence[Any]] | None = None
-
     scheduled: bool = False
     observer: Observer | None = None
 
