@@ -40,9 +40,10 @@ def _shared_operand(context: Context, step: Step) -> Sequence[Step]:
     readers = [r for r in context.graph.consumers(var) if activation(r) is var] if var else []
     if len(readers) < 2 or step is not readers[0]:
         return ()
-    copy = Var(var.aval.update(dtype=context.half))
+    half = context.half
+    copy = Var(var.aval.update(dtype=half))
     return [
-        Rewrite(lambda x: [x.astype(copy.aval.dtype)], [var], [copy], step.source_info, step.ctx),
+        Rewrite(lambda x: [x.astype(half)], [var], [copy], step.source_info, step.ctx),
         *(r.replace(invars=[copy if x is var else x for x in r.invars]) for r in readers),
     ]
 
