@@ -13,6 +13,7 @@ from mpjax._base.dtypes import F16
 from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy, as_policy
 from mpjax._reports import ranges
+from mpjax._reports.blame import Blame, blame
 from mpjax._reports.findings import Audit, Fault, Layer
 from mpjax._reports.mend import Mender
 from mpjax._reports.outline import Entry, Outline
@@ -40,7 +41,8 @@ def audit(
     """Runs a function in float32 and under a policy, compares the two, and looks for a cure if they part.
 
     A function that returns a scalar loss is differentiated, as by `value_and_grad`; any other only runs forward. No
-    argument changes. The function is compiled a few times, and once more for each cure that is tried.
+    argument changes. The function is compiled a few times, and once more for each cure that is tried. Both
+    versions are also timed on the device.
 
     Args:
         fun: A loss, or any other function or module.
@@ -56,7 +58,7 @@ def audit(
 
     Example:
         >>> import jax.numpy as jnp, mpjax
-        >>> loss = lambda p, x: jnp.log(x @ p["wide"]).sum()
+        >>> loss = lambda p, x: jnp.sqrt(x @ p["wide"]).sum()
         >>> args = {"wide": jnp.full((8, 8), 1e5)}, jnp.ones((4, 8))
         >>> report = mpjax.audit(loss, "f16")(*args)
         >>> report.ok, report.fault.layer, report.suggestion.policy
@@ -85,6 +87,9 @@ def audit(
         hopeless = bool(fault and fault.in_float32)
         underflows = [x for x in layers if max(x.values_lost, x.gradient_lost) > ranges.UNDERFLOW and not hopeless]
         ok = not fault and not underflows and trial.error <= allowed
+        cost, cost_f32 = (None, None) if hopeless else bench.costs(settled, trial.scale)
+        blamed = Blame() if hopeless else blame(bench, trial, trial.error <= allowed)
+        ok = ok and not blamed.rules
         limits = None if hopeless else ranges.scale_limits(products)
         return Audit(
             function=subject.name,
@@ -100,7 +105,12 @@ def audit(
             underflows=tuple(underflows),
             layers=layers,
             scale_window=limits if limits and limits[0] <= limits[1] else None,
-            suggestions=() if ok or hopeless else Mender(bench, allowed).suggestions(settled, given),
+            suggestions=() if ok or hopeless else Mender(bench, allowed).suggestions(settled, given, blamed.policy),
+            blamed=blamed.rules,
+            exposed=blamed.exposed,
+            device=jax.devices()[0].device_kind,
+            cost=cost,
+            cost_f32=cost_f32,
         )
 
     return audited
@@ -134,6 +144,8 @@ def _layer(entry: Entry, spectra: Spectra, scale: float) -> Layer:
         gradient=spectra.cotangents[2].range(),
         values_lost=ranges.lost(entry, spectra, False),
         gradient_lost=ranges.lost(entry, spectra, True, scale),
+        values_peak=ranges.peak(entry, spectra, False),
+        gradient_peak=ranges.peak(entry, spectra, True) * scale,
     )
 
 
@@ -178,7 +190,7 @@ def _fault(origin: Origin, outline: Outline) -> Fault:
     if product and (entries[0].node is node or isinstance(node.step, Rewrite)):
         operation, layer, source = product.kernel or product.operation, product.layer, product.source
     else:
-        operation = "rounding" if isinstance(node.step, Rewrite) else node.step.primitive.name
+        operation = getattr(node.step, "rule", node.step.primitive.name) or "rounding"
         layer, source = product.layer if product else node.scope, node.source()
     around = {holder.step.primitive.name for holder in node.chain[1:]}
     iteration = None

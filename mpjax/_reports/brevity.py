@@ -59,7 +59,7 @@ def keep_patterns(layers: Iterable[str], names: Collection[str]) -> Iterator[str
             yield f"^{re.escape(before)}({numbers}){re.escape(after)}$"
             continue
         for layer in group:
-            is_plain = re.fullmatch(r"[\w/.,> -]+", layer) and list(filter(re.compile(layer).search, names)) == [layer]
+            is_plain = re.fullmatch(r"[\w/.,:> -]+", layer) and list(filter(re.compile(layer).search, names)) == [layer]
             yield layer if is_plain else f"^{re.escape(layer)}$"
 
 

@@ -12,13 +12,14 @@ from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy, as_policy
 from mpjax._reports.brevity import alike, foremost, left_out, merged_name, percent, quantity
 from mpjax._reports.document import Block, Paragraph, Report, Row, Table
-from mpjax._reports.outline import Outline, Product, low_precision_share
+from mpjax._reports.outline import KERNEL_NAMES, Outline, Product, low_precision_share
 from mpjax._reports.source import Source
 from mpjax._reports.subject import Argnums, Subject
 from mpjax._transform.api.wrapping import check_callable
 from mpjax._transform.ir.graph import Rewrite
 from mpjax._transform.ir.primitives import size
 from mpjax._transform.ir.subsets import of_some, pick
+from mpjax._transform.pipeline import SWITCHES
 
 _ROWS = 30
 
@@ -28,7 +29,7 @@ class Kernel:
     """A pattern that has a fused kernel.
 
     Attributes:
-        name: `"attention"` or `"cross-entropy"`.
+        name: `"attention"`, `"cross-entropy"` or `"experts"`.
         fused: Whether the kernel runs.
         detail: What was recognised, or else why the pattern did not match.
         layer: The layer of its first product.
@@ -37,6 +38,25 @@ class Kernel:
 
     name: str
     fused: bool
+    detail: str
+    layer: str
+    source: Source | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """A use of a rule that rewrites part of the program, or a near miss.
+
+    Attributes:
+        rule: Its name, which `Policy(disable=...)` takes.
+        applied: Whether it rewrites the program here.
+        detail: What was recognised, or else why the pattern did not match.
+        layer: The layer of its first product, or else its name scope.
+        source: The line that wrote what it replaces.
+    """
+
+    rule: str
+    applied: bool
     detail: str
     layer: str
     source: Source | None
@@ -51,6 +71,7 @@ class Explanation(Report):
         policy: The policy.
         products: Each matmul and convolution, in the order in which they run.
         kernels: The fused kernels and the near misses.
+        rewrites: The same for every rule that rewrites the program, the kernels included.
         flops: The products' FLOPs in the forward pass.
         low_precision_share: The part of those whose operands have 16 bits or fewer, from 0 to 1.
         saved_bytes: What the forward pass keeps for the backward pass, besides the arguments. None if there is
@@ -62,6 +83,7 @@ class Explanation(Report):
     policy: Policy
     products: tuple[Product, ...]
     kernels: tuple[Kernel, ...]
+    rewrites: tuple[Change, ...]
     flops: int
     low_precision_share: float
     saved_bytes: int | None
@@ -81,7 +103,7 @@ class Explanation(Report):
             ratio = self.saved_bytes / self.saved_bytes_f32
             yield Paragraph(f"Saved for the backward pass: {mixed}, beside {plain} in float32 ({ratio:.2f}x).")
         yield from self._products(full)
-        yield from self._kernels(full)
+        yield from self._rewrites(full)
 
     def _products(self, full: bool) -> Iterator[Block]:
         def likeness(p: Product) -> Any:
@@ -109,27 +131,32 @@ class Explanation(Report):
         for rule, reason in {p.rule: p.reason for p in self.products}.items():
             yield Paragraph(f"{rule}: {reason}")
 
-    def _kernels(self, full: bool) -> Iterator[Block]:
-        groups = alike(self.kernels, lambda k: k.layer, lambda k: (k.name, k.fused, k.detail, k.source), full)
-        shown = foremost(groups, _ROWS // 3, lambda group: (not group[0].fused, len(group)), full)
-        rows = []
+    def _rewrites(self, full: bool) -> Iterator[Block]:
+        groups = alike(self.rewrites, lambda c: c.layer, lambda c: (c.rule, c.applied, c.detail, c.source), full)
+        leading = {group[0].rule: group for group in reversed(groups) if group[0].applied}  # so that each rule shows
+
+        def rank(group: list[Change]) -> Any:
+            return group is leading.get(group[0].rule), group[0].rule in KERNEL_NAMES, not group[0].applied, len(group)
+
+        shown, rows = foremost(groups, _ROWS * 2 // 3, rank, full), []
         for group in shown:
             first = group[0]
-            outcome = f"{'fused' if first.fused else 'not fused'}: {first.detail}"
-            cells = first.name, merged_name(k.layer for k in group), str(first.source or ""), str(len(group)), outcome
-            rows.append(Row(cells, "" if first.fused else "note"))
+            verb = "fused" if first.rule in KERNEL_NAMES else "applied"
+            outcome = ": ".join(filter(None, [verb if first.applied else f"not {verb}", first.detail]))
+            cells = first.rule, merged_name(c.layer for c in group), str(first.source or ""), str(len(group)), outcome
+            rows.append(Row(cells, "" if first.applied else "note"))
         if rows:
-            yield Table("Kernels", ("kernel", "layer", "source", ">count", "outcome"), rows)
-            yield from left_out(len(self.kernels) - sum(map(len, shown)), "more kernels")
+            yield Table("Kernels and other rewrites", ("rule", "layer", "source", ">count", "outcome"), rows)
+            yield from left_out(len(self.rewrites) - sum(map(len, shown)), "more rewrites")
+            yield from (Paragraph(f"{rule}: {about}") for rule, about in SWITCHES.items() if rule in leading)
 
 
 def explain(
     fun: Callable[..., Any], policy: Policy | str = "bf16", *, argnums: Argnums = None, has_aux: bool | None = None
 ) -> Callable[..., Explanation]:
-    """Shows what `value_and_grad` and the train steps would do with a function, from its shapes alone.
+    """Shows what `autocast`, `value_and_grad` and the train steps would do with a function, from its shapes alone.
 
-    Nothing is compiled or run, and no argument changes. `autocast` differs only in fusing no kernels; pass
-    `Policy(fuse=False)` to see that.
+    Nothing is compiled or run, and no argument changes.
 
     Args:
         fun: A loss, or any other function or module.
@@ -158,12 +185,13 @@ def explain(
         subject = Subject("explain", fun, settled, args, kwargs, argnums, has_aux)
         program = subject.plan(settled, with_scale=True)
         outline = Outline(program.plan, subject.weight_paths)
-        products = outline.products
+        products, rewrites = outline.products, tuple(_changes(outline))
         return Explanation(
             function=subject.name,
             policy=settled,
             products=products,
-            kernels=tuple(_kernels(outline)),
+            kernels=tuple(Kernel(*vars(c).values()) for c in rewrites if c.rule in KERNEL_NAMES),
+            rewrites=rewrites,
             flops=sum(product.flops for product in products),
             low_precision_share=low_precision_share(products),
             saved_bytes=_saved_bytes(program, subject),
@@ -173,14 +201,18 @@ def explain(
     return explained
 
 
-def _kernels(outline: Outline) -> Iterator[Kernel]:
+def _changes(outline: Outline) -> Iterator[Change]:
+    products = dict[Any, Any]()
+    for product, decision, node in reversed(outline.entries.values()):
+        products.update(dict.fromkeys([node, (node.parent, decision)], product))
     for node in outline.nodes:
-        if isinstance(node.step, Rewrite) and (entries := outline.computed_by(node)):
-            yield Kernel(node.step.rule, True, node.step.detail, entries[0].product.layer, entries[0].product.source)
+        if isinstance(step := node.step, Rewrite) and step.rule:
+            where = (first.layer, first.source) if (first := products.get(node)) else (node.scope, node.source())
+            yield Change(step.rule, True, step.detail, *where)
         for miss in node.plan.misses if node.position[-1] == 0 else ():
             scope = "/".join(filter(None, [node.plan.site.scope, *scopes(miss.step)]))
-            named = (e.product.layer for e in outline.entries.values() if e.decision is miss.step)
-            yield Kernel(miss.rule, False, miss.why, next(named, scope), node.source(miss.step))
+            layer = getattr(products.get((node.parent, miss.step)), "layer", scope)
+            yield Change(miss.rule, False, miss.why, layer, node.source(miss.step))
 
 
 def _saved_bytes(run: Callable[..., Any], subject: Subject) -> int | None:

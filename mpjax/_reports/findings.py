@@ -8,13 +8,15 @@ from typing import Any
 from mpjax._base.dtypes import F16, short_name
 from mpjax._base.policy import Policy
 from mpjax._reports import plots
-from mpjax._reports.brevity import alike, foremost, left_out, merged_name, percent
+from mpjax._reports.brevity import alike, foremost, left_out, merged_name, percent, quantity
 from mpjax._reports.document import Block, Paragraph, Report, Row, Table
 from mpjax._reports.mend import Suggestion
+from mpjax._reports.outline import Product
 from mpjax._reports.ranges import UNDERFLOW
 from mpjax._reports.source import Source
 from mpjax._reports.spectrum import F16_MAX, Range
-from mpjax._reports.trials import Difference
+from mpjax._reports.trials import Cost, Difference
+from mpjax._transform.pipeline import SWITCHES
 
 _ROWS = 10
 
@@ -70,6 +72,8 @@ class Layer:
         gradient: The range of the result's gradient, without the loss scale.
         values_lost: The relative error that underflow in float16 puts on the operands or the result.
         gradient_lost: The same for their gradients, under the loss scale.
+        values_peak: The largest magnitude that it holds in float16 in the forward pass; 0 if it holds none.
+        gradient_peak: The same in the backward pass, under the loss scale.
     """
 
     layer: str
@@ -80,6 +84,13 @@ class Layer:
     gradient: Range | None
     values_lost: float
     gradient_lost: float
+    values_peak: float
+    gradient_peak: float
+
+    @property
+    def overflows(self) -> bool:
+        """Whether float16 cannot hold its values or its scaled gradients."""
+        return max(self.values_peak, self.gradient_peak) > F16_MAX
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -91,7 +102,7 @@ class Audit(Report):
         policy: The policy.
         loss_scale: The scale of the run; 1 if none was given.
         tolerance: The largest relative error that counts as sound.
-        ok: Whether nothing overflows or underflows, and both errors are within the tolerance.
+        ok: Whether nothing overflows or underflows, both errors are within the tolerance, and no rule is blamed.
         output_error: The relative error of the loss, or of all outputs if there is no loss.
         gradient_error: The relative error of the whole gradient; None if there is no loss.
         outputs: The `path`, float32 `norm` and relative `error` of each floating output.
@@ -101,6 +112,11 @@ class Audit(Report):
         layers: The magnitudes at every product.
         scale_window: Under float16, the least and greatest loss scale that suit this batch, if any does.
         suggestions: Settings that were run and found sound, the nearest first. Empty if `ok`, or if none helps.
+        blamed: The rules behind most of the error: rewrites that do harm, or rules that the policy turns off.
+        exposed: The products that a rule which the policy turns off would leave in float32.
+        device: The kind of device that ran the call.
+        cost: The measured `seconds` and compiled `peak_bytes` of a call under the policy; None if float32 fails.
+        cost_f32: The same without mpjax.
     """
 
     function: str
@@ -117,6 +133,11 @@ class Audit(Report):
     layers: tuple[Layer, ...]
     scale_window: tuple[float, float] | None
     suggestions: tuple[Suggestion, ...]
+    blamed: tuple[str, ...]
+    exposed: tuple[Product, ...]
+    device: str
+    cost: Cost | None
+    cost_f32: Cost | None
 
     @property
     def suggestion(self) -> Suggestion | None:
@@ -137,6 +158,8 @@ class Audit(Report):
             return
         yield from self._measures()
         yield from self._advice()
+        yield from self._exposed(full)
+        yield from self._overflows(full)
         yield from self._underflows(full)
         yield from self._differences("Outputs", self.outputs, full)
         yield from self._differences("Gradients", self.gradients, full)
@@ -154,6 +177,11 @@ class Audit(Report):
         ):
             if count:
                 yield Paragraph(f"{what} underflow in {count} of {len(self.layers)} products.", "bad")
+        for rule in self.blamed:
+            if self.policy.disables(rule):
+                yield Paragraph(f"Most of the error comes from turning off the rule {rule!r}.", "bad")
+            else:
+                yield Paragraph(f"Most of the error comes from the rewrite {rule!r}: {SWITCHES[rule]}.", "bad")
 
     def _measures(self) -> Iterator[Block]:
         worst = max(self.output_error, self.gradient_error or 0.0)
@@ -167,6 +195,13 @@ class Audit(Report):
         if self.scale_window:
             low, high = map(_power, self.scale_window)
             yield Paragraph(f"By float32's gradients, loss scales from {low} to {high} suit this batch.")
+        if self.cost and self.cost_f32:
+            (time, size), (plain_time, plain_size) = self.cost, self.cost_f32
+            text = f"{time * 1e3:,.2f} ms, beside {plain_time * 1e3:,.2f} ms in float32 ({time / plain_time:.2f}x)."
+            if size and plain_size:
+                mixed, plain = (quantity(n, "B", 1024) for n in (size, plain_size))
+                text += f" Compiled memory: {mixed}, beside {plain} ({size / plain_size:.2f}x)."
+            yield Paragraph(f"Measured on {self.device}: {text}")
 
     def _advice(self) -> Iterator[Block]:
         if not self.ok and not self.suggestions:
@@ -179,8 +214,28 @@ class Audit(Report):
             )
             scaling = f", loss_scale=mpjax.LossScale({_power(scale)})" if scale else ""
             yield Paragraph(f"policy=mpjax.{policy!r}{scaling}", "code")
-            if "^$" in policy.keep:
-                yield Paragraph("'^$' keeps all products without a name scope; mpjax.full_precision can mark just one.")
+
+    def _exposed(self, full: bool) -> Iterator[Block]:
+        groups = alike(self.exposed, lambda p: p.layer, lambda p: (p.source, p.rule), full)
+        shown = foremost(groups, _ROWS, len, full)
+        rows = [Row((merged_name(p.layer for p in g), str(g[0].source or ""), g[0].rule, g[0].reason)) for g in shown]
+        if rows:
+            yield Table("Rounded only because a rule is off", ("layer", "source", "rule", "the product"), rows)
+            yield from left_out(len(self.exposed) - sum(map(len, shown)), "more products")
+
+    def _overflows(self, full: bool) -> Iterator[Block]:
+        layers = [layer for layer in self.layers if layer.overflows]
+        groups = alike(layers, lambda x: x.layer, lambda x: (x.source, x.values_peak > F16_MAX), full)
+        shown = foremost(groups, _ROWS, lambda g: (g[0].values_peak > F16_MAX, max(x.gradient_peak for x in g)), full)
+        rows = []
+        for group in shown:
+            peaks = max(x.values_peak for x in group), max(x.gradient_peak for x in group)
+            sizes = (f"{peak:.3g}" if peak > F16_MAX else "fits" for peak in peaks)
+            rows.append(Row((merged_name(x.layer for x in group), str(group[0].source or ""), *sizes)))
+        if len(layers) > 1:  # the fault names a single one
+            headings = "layer", "source", ">largest value", ">largest scaled gradient"
+            yield Table(f"Beyond float16's {F16_MAX:.0f}, by float32's magnitudes", headings, rows)
+            yield from left_out(len(layers) - sum(map(len, shown)), "more products")
 
     def _underflows(self, full: bool) -> Iterator[Block]:
         groups = alike(self.underflows, lambda layer: layer.layer, lambda layer: layer.source, full)
@@ -202,10 +257,14 @@ class Audit(Report):
             yield from left_out(len(self.underflows) - sum(map(len, shown)), "more products")
 
     def _differences(self, title: str, leaves: tuple[Difference, ...], full: bool) -> Iterator[Block]:
-        total = math.hypot(*(leaf.norm for leaf in leaves))
+        total, is_gradient = math.hypot(*(leaf.norm for leaf in leaves)), leaves is self.gradients
+        spoilt = [leaf for leaf in leaves if not math.isfinite(leaf.error)]
+        if len(spoilt) > 2 and not full:  # an inf spreads to nearly all of them, so their names say little
+            yield Paragraph(f"{title}: {len(spoilt)} of {len(leaves)} leaves are not finite.", "note")
+            leaves = tuple(leaf for leaf in leaves if math.isfinite(leaf.error))
 
         def is_noise(leaf: Difference) -> bool:  # such as the gradient of a bias that a norm or a softmax cancels
-            cancels = leaves is self.gradients and not self.underflows
+            cancels = is_gradient and not self.underflows
             return cancels and leaf.norm < 1e-5 * total and 1 < leaf.error < math.inf
 
         groups = alike(leaves, lambda leaf: leaf.path, is_noise, full)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from mpjax._base.dtypes import BF16, F16
+from mpjax._base.dtypes import BF16, F16, F32
 from mpjax._base.policy import Policy
 from mpjax._reports import ranges
 from mpjax._reports.brevity import keep_patterns
@@ -42,12 +42,17 @@ class Mender:
 
     def __init__(self, bench: Bench, tolerance: float) -> None:
         self._bench, self._tolerance = bench, tolerance
-        self._names = {name for product in bench.products for name in (product.scope, *product.paths)}
+        self._names = {name for product in bench.products for name in (product.scope, product.layer, *product.paths)}
 
-    def suggestions(self, policy: Policy, scale: float | None) -> tuple[Suggestion, ...]:
-        """The nearest sound settings; and, if those cost much speed or none exist, the other half format."""
+    def suggestions(self, policy: Policy, scale: float | None, first: Policy | None) -> tuple[Suggestion, ...]:
+        """The nearest sound settings; and, if those cost much speed or none exist, the other half format.
+
+        `first` is a policy to try before any other, which differs only in the rules that it turns off.
+        """
         before = self._share(policy)
-        mended = self._by_range(policy, scale) if policy.half == F16 else None
+        mended = self._sound(first, self._scale_for(first, scale)) if first else None
+        policy = first or policy
+        mended = mended or (self._by_range(policy, scale) if policy.half == F16 else None)
         found = [self._offer(trial) for trial in [mended or self._by_search(policy, scale)] if trial]
         if not found or found[0].low_precision_share < before * (1 - _COSTLY):
             other = dataclasses.replace(policy, compute=F16 if policy.compute == BF16 else BF16)
@@ -119,6 +124,8 @@ class Mender:
 
     def _keeping(self, policy: Policy, layers: Iterable[str]) -> Policy:
         """`policy`, with those layers in float32 as well."""
+        if "" in (layers := list(layers)):  # the function is one of JAX's own, so there is not even a line to name
+            return dataclasses.replace(policy, compute=F32)
         patterns = keep_patterns(dict.fromkeys(layers), self._names)
         return dataclasses.replace(policy, keep=tuple(dict.fromkeys([*policy.keep, *patterns])))
 

@@ -11,10 +11,12 @@ from mpjax._base.internals import scopes
 from mpjax._reports.source import Source, source_of
 from mpjax._transform.ir.primitives import flops
 from mpjax._transform.ops.product import stock_of
+from mpjax._transform.pipeline import RULES
 from mpjax._transform.rules.plan import Plan
-from mpjax._transform.rules.precision import Decision, Reason, decisions_in
+from mpjax._transform.rules.precision import Decision, Reason, decisions_in, line_name
 
 _OPERATIONS = {"dot_general": "matmul", "conv_general_dilated": "conv", "ragged_dot_general": "ragged dot"}
+KERNEL_NAMES = frozenset(rule.name for rule in RULES if rule.is_kernel)
 _IN_KERNEL = "is in a fused kernel, which runs in bfloat16"
 
 
@@ -23,7 +25,7 @@ class Product:
     """One matmul or convolution.
 
     Attributes:
-        layer: The path of its weight, or else its name scope. `keep=` is searched in this.
+        layer: The path of its weight, or else its name scope, or else its line. `keep=` is searched in this.
         scope: Its name scope.
         paths: All the arguments that feed it.
         source: The line that wrote it.
@@ -117,7 +119,7 @@ class Outline:
         weights, seen = set(weight_paths), Counter[Any]()
         for node in self.nodes:
             for decision in _decisions(node):
-                product = _describe(decision, node, getattr(node.step, "rule", None), weights)
+                product = _describe(decision, node, kernel_of(node.step), weights)
                 key = product.operation, product.scope, product.paths, product.shapes
                 seen[key] += 1
                 self.entries[key, seen[key]] = Entry(product, decision, node)
@@ -134,6 +136,11 @@ class Outline:
     def products(self) -> tuple[Product, ...]:
         """The plain data of each entry."""
         return tuple(entry.product for entry in self.entries.values())
+
+
+def kernel_of(step: Any) -> str | None:
+    """The name of the fused kernel that `step` is, if it is one."""
+    return step.rule if getattr(step, "rule", None) in KERNEL_NAMES else None
 
 
 def low_precision_share(products: Collection[Product]) -> float:
@@ -171,7 +178,8 @@ def _describe(decision: Decision, node: Node, kernel: str | None, weights: Colle
         dtype = "fp8" if rounding.fp8 and not kernel else short_name(rounding.half)
     else:
         dtype = short_name(max((aval.dtype for aval in operands), key=lambda dtype: dtype.itemsize))
-    names = [*(path for path in decision.paths if path in weights), decision.scope, *decision.paths]
+    named = [path for path in decision.paths if path in weights and not path.isdigit()]  # not just a place in a list
+    names = [*named, decision.scope, *decision.paths, line_name(eqn)]
     return Product(
         layer=next(filter(None, names), ""),
         scope=decision.scope,

@@ -1,6 +1,5 @@
 """Figures, drawn with matplotlib. It is imported only when one is asked for."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,20 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._base.dtypes import F16, short_name
-from mpjax._reports.brevity import UNNAMED
+from mpjax._reports.brevity import alike, foremost, merged_name
 from mpjax._reports.document import printable
 from mpjax._reports.spectrum import Range
 from mpjax._training.info import Reason, StepInfo
 
-_LABELS = 45
-_NAME_LENGTH = 44
+_ROWS = 60
+_NAME_LENGTH = 64
+# By how a layer fares: soundly, with underflow, with overflow, or as the place of the first fault.
+_LABEL_COLOURS = ("black", "C1", "C3", "C3")
+_NOTES = (((2, 3), "red", "overflow or fail"), ((1,), "orange", "underflow"))
 
 
 def plot_loss_scale(infos: StepInfo | Iterable[StepInfo]) -> Any:
     """Draws the loss and the loss scale over a run, and marks each skipped step with its reason.
 
     Args:
-        infos: The `info` of each step, or one whose fields have a leading axis of steps, as from `jax.lax.scan`.
+        infos: The `info` of each step, or infos whose fields have axes of steps, as from one or more `jax.lax.scan`s.
 
     Returns:
         The matplotlib figure.
@@ -51,48 +53,75 @@ def plot_loss_scale(infos: StepInfo | Iterable[StepInfo]) -> Any:
 
 
 def _history(infos: Any) -> Sequence[np.ndarray]:
-    stacked = isinstance(infos, StepInfo)
-    steps = [infos] if stacked else list(infos) if isinstance(infos, Iterable) else []
+    steps = [infos] if isinstance(infos, StepInfo) else list(infos) if isinstance(infos, Iterable) else []
     if not steps or not all(isinstance(info, StepInfo) for info in steps):
         raise TypeError(
             f"plot_loss_scale takes the StepInfo of each step, as train_step returns it, but got {infos!r:.80}."
         )
-    fields = [np.array(x) for x in zip(*jax.device_get([(info.loss, info.loss_scale, info.reason) for info in steps]))]
-    fields = [np.atleast_1d(x[0]) for x in fields] if stacked else fields
-    return [x.reshape(len(x), -1)[:, 0] for x in fields]  # under pmap, every replica says the same
+    arrays = [(info.loss, info.loss_scale, info.reason) for info in steps]
+    return [np.concatenate([np.ravel(x) for x in field]) for field in zip(*map(_once, arrays))]
+
+
+def _once(arrays: Sequence[Any]) -> Sequence[np.ndarray]:
+    """Without the axes of `pmap`, along which every replica says the same. All other axes are steps."""
+    devices = len(arrays[0].sharding.device_set) if isinstance(arrays[0], jax.Array) else jax.device_count()
+    fields = np.stack(np.broadcast_arrays(*jax.device_get(arrays)))
+    for axis in range(1, fields.ndim):
+        first = fields.take([0], axis)
+        if fields.shape[axis] <= devices and np.array_equal(*np.broadcast_arrays(fields, first), equal_nan=True):
+            fields = first
+    return [fields[0], fields[1], fields[2].astype(int)]
 
 
 def plot_magnitudes(audit: Any) -> Any:
     """Draws the range of each product's operands, result and scaled gradient against that of the format."""
-    layers = audit.layers
-    if not layers:
+    if not audit.layers:
         raise ValueError(f"Audit.plot: {audit.function} has no matmuls or convolutions, so there is nothing to draw.")
-    panels = {
+    fault = audit.fault
+    places = [x for x in audit.layers if fault and (x.layer, x.source) == (fault.layer, fault.source)]
+    first = next((x for x in places if x.overflows), places[0] if places else None)
+
+    def state(layer: Any) -> int:
+        return 3 if layer is first else 2 if layer.overflows else 1 if layer in audit.underflows else 0
+
+    # Every row has a label. In a large model, layers that differ only in their numbers and fare alike share one.
+    groups = alike(audit.layers, lambda x: x.layer, lambda x: (x.source, state(x)), len(audit.layers) <= _ROWS)
+    rows = foremost(groups, _ROWS, lambda group: (state(group[0]), len(group)), False)
+    panels: dict[str, list[Any]] = {
         "values": [
-            ("left operand", [layer.operands[0] for layer in layers], 1),
-            ("right operand", [layer.operands[1] for layer in layers], 1),
-            ("result", [layer.result for layer in layers], 1),
+            ("left operand", lambda layer: layer.operands[0], 1),
+            ("right operand", lambda layer: layer.operands[1], 1),
+            ("result", lambda layer: layer.result, 1),
         ]
     }
     if audit.gradients:
         title = "gradients" + (f" times the loss scale, {audit.loss_scale:g}" if audit.loss_scale != 1 else "")
-        panels[title] = [("result's gradient", [layer.gradient for layer in layers], audit.loss_scale)]
-    size = 4 + 3.5 * len(panels), 2 + 0.2 * min(len(layers), _LABELS)
+        panels[title] = [("result's gradient", lambda layer: layer.gradient, audit.loss_scale)]
+    size = 4.5 + 3.5 * len(panels), 2 + 0.2 * len(rows)
     figure, (axes,) = _pyplot().subplots(1, len(panels), sharey=True, squeeze=False, figsize=size, layout="constrained")
     colours = iter(("C0", "C2", "C4", "C5"))
     for panel, (title, series) in zip(axes, panels.items()):
-        for index, (label, found, scale) in enumerate(series):
-            low, median, high = np.array([spread or [np.nan] * 3 for spread in found]).T * scale
-            rows, colour = np.arange(len(layers)) + 0.25 * (index - (len(series) - 1) / 2), next(colours)
-            weight = min(1.0, max(0.35, _LABELS / len(layers)))
-            panel.hlines(rows, low, high, colour, linewidth=1.5 * weight, label=label)
-            panel.plot(median, rows, ".", color=colour, markersize=5 * weight)
+        drawn = []
+        for index, (label, read, scale) in enumerate(series):
+            spreads = np.array([_envelope(map(read, row)) for row in rows]) * scale
+            heights, colour = np.arange(len(rows)) + 0.25 * (index - (len(series) - 1) / 2), next(colours)
+            panel.hlines(heights, spreads[:, 0], spreads[:, 2], colour, linewidth=1.5, label=label)
+            panel.plot(spreads[:, 1], heights, ".", color=colour, markersize=5)
+            drawn += [Range(*spread) for spread in spreads if np.isfinite(spread).all()]
         panel.set_title(title)
-        drawn = [Range(*np.multiply(spread, scale)) for _, found, scale in series for spread in found if spread]
         _shade(panel, audit.policy.half, drawn or [Range(1, 1, 1)])
-    named = range(0, len(layers), math.ceil(len(layers) / _LABELS))
-    axes[0].set_yticks(named, [_label(layers[i]) for i in named], fontsize=7, parse_math=False)
-    axes[0].set_ylim(len(layers) - 0.4, -0.6)
+    axes[0].set_yticks(range(len(rows)), list(map(_label, rows)), fontsize=7, parse_math=False)
+    axes[0].set_ylim(len(rows) - 0.4, -0.6)
+    for height, (row, label) in enumerate(zip(rows, axes[0].get_yticklabels())):
+        label.set(color=_LABEL_COLOURS[state(row[0])], fontweight="bold" if row[0] is first else "normal")
+        if row[0] is first:
+            name = f"first {'overflow' if fault.magnitude else fault.value}"
+            panel = axes[-1] if fault.backward else axes[0]
+            panel.axhspan(height - 0.5, height + 0.5, facecolor="none", edgecolor="C3", linewidth=1.2, label=name)
+    notes = [f"{name} labels {what}" for i, name, what in _NOTES if any(state(row[0]) in i for row in rows)]
+    if hidden := len(audit.layers) - sum(map(len, rows)):
+        notes.append(f"{hidden} more products are not drawn")
+    figure.suptitle("; ".join(notes), fontsize=8)
     handles = {label: handle for panel in axes for handle, label in zip(*panel.get_legend_handles_labels())}
     figure.legend(
         handles.values(),
@@ -104,6 +133,11 @@ def plot_magnitudes(audit: Any) -> Any:
         title_fontsize=8,
     )
     return figure
+
+
+def _envelope(spreads: Iterable[Range | None]) -> Range:
+    lows, medians, highs = np.array(list(filter(None, spreads)) or [[np.nan] * 3]).T
+    return Range(lows.min(), np.median(medians), highs.max())
 
 
 def _shade(panel: Any, dtype: Any, spreads: Sequence[Range]) -> None:
@@ -122,9 +156,9 @@ def _shade(panel: Any, dtype: Any, spreads: Sequence[Range]) -> None:
     panel.grid(axis="x", alpha=0.25)
 
 
-def _label(layer: Any) -> str:
-    name = printable(layer.layer or str(layer.source or UNNAMED))
-    return name if len(name) <= _NAME_LENGTH else f"{name[:16]}...{name[19 - _NAME_LENGTH :]}"
+def _label(layers: Sequence[Any]) -> str:
+    name = printable(merged_name(layer.layer for layer in layers))
+    return name if len(name) <= _NAME_LENGTH else f"{name[:28]}...{name[31 - _NAME_LENGTH :]}"
 
 
 def _pyplot() -> Any:

@@ -1,6 +1,7 @@
 """Finds the user's own line behind an equation."""
 
 import functools
+import itertools
 import linecache
 import os
 import pathlib
@@ -35,19 +36,30 @@ class Source(NamedTuple):
 
 
 def source_of(steps: list[Any]) -> Source | None:
-    """The innermost frame outside installed libraries, given a step and then the steps around it."""
+    """The innermost frame outside installed libraries, given a step and then the steps around it.
+
+    Failing that, the innermost in an installed model, or else the line that asked for the report.
+    """
     frames = []
     for step in steps:
-        for frame in getattr(step.source_info.traceback, "frames", ()):
-            if frame.file_name == program.__file__:  # what lies beyond called the report, not the operation
-                break
-            frames.append(frame)
-    frames = [frame for frame in frames if not frame.file_name.startswith((_JAX, _MPJAX))]
-    if not frames:
+        stack = getattr(step.source_info.traceback, "frames", ())
+        # What lies beyond the transform called the report, not the operation.
+        frames += itertools.takewhile(lambda frame: frame.file_name != program.__file__, stack)
+    frames = [frame for frame in frames if not _is_framework(frame.file_name)]
+    own = (
+        frame for frame in frames or stack if not _is_installed(frame.file_name) and not _is_framework(frame.file_name)
+    )
+    if not (frame := next(itertools.chain(own, frames), None)):
         return None
-    frame = next((frame for frame in frames if not _is_installed(frame.file_name)), frames[0])
     code = linecache.getline(frame.file_name, frame.line_num).strip()
     return Source(_cell(frame.file_name) or frame.file_name, frame.line_num, code)
+
+
+@functools.cache
+def _is_framework(file: str) -> bool:
+    """Whether a line there says nothing about the model. Every Keras layer multiplies on the same one."""
+    is_layers = _is_installed(file) and not {"haiku", "keras"}.isdisjoint(pathlib.PurePath(file).parts)
+    return is_layers or file.startswith((_JAX, _MPJAX))
 
 
 @functools.cache

@@ -13,10 +13,12 @@ from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy
 from mpjax._transform.api.arguments import Call, separate, unbind
 from mpjax._transform.api.program import Program, plan_call
+from mpjax._transform.api.selection import select
 from mpjax._transform.ir.subsets import pick
 from mpjax._transform.ops.scaling import scaled
+from mpjax._transform.rules.plan import SharedPlans
 
-Argnums = int | Sequence[int] | None
+Argnums = Any  # None, a number, an `nnx.DiffState`, or a sequence of those
 
 
 class Subject:
@@ -41,14 +43,11 @@ class Subject:
         self.name = getattr(getattr(fun, "func", fun), "__name__", type(fun).__name__)
         method, owner = unbind(fun)
         self.call = Call(method, (owner, *args), kwargs)
-        numbers: Sequence[Any] = argnums if isinstance(argnums, Sequence) else [argnums]
         if argnums is None:
-            owned = [] if isinstance(fun, functools.partial) else self._floating([0])
-            self.weights = owned or self._floating([1] if args else [])
-        elif all(isinstance(i, int) and -len(args) <= i < len(args) for i in numbers):
-            self.weights = self._floating([1 + i % len(args) for i in numbers])
+            owned = [] if isinstance(fun, functools.partial) else self._floating([(0, None)])
+            self.weights = owned or self._floating([(1, None)] if args else [])
         else:
-            raise TypeError(f"{caller}: argnums={argnums!r} must count among the {len(args)} positional arguments.")
+            self.weights = self._floating([(1 + i, kinds) for i, kinds in select(caller, argnums, len(args))])
         if policy.param == BF16:  # a step computes on the float32 view of such weights
             stored = [i for i in self.weights if self.call.arrays[i].dtype == BF16]
             self.call.arrays = tuple(cast_leaves(self.call.arrays, stored, F32)) if stored else self.call.arrays
@@ -66,7 +65,9 @@ class Subject:
             has_scale = with_scale and policy.half == np.float16 and is_loss(main)
             return scaled(main, np.float32(1)) if has_scale else main, others
 
-        return plan_call(results, self.call.arrays, self.call.paths, policy, named=True, observer=observer)
+        return plan_call(
+            results, self.call.arrays, self.call.paths, policy, named=True, observer=observer, shared=SharedPlans()
+        )
 
     def results(self, *arrays: Any) -> tuple[Any, Any]:
         """The loss, or the whole result if there is none; and `(aux, changed NNX variables)`."""
@@ -89,11 +90,11 @@ class Subject:
 
     def label(self, position: int) -> str:
         """The path of an array; for one that is an argument by itself, which argument."""
-        holders = (i for i in range(self._arguments) if position in self._floating([1 + i]))
+        holders = (i for i in range(self._arguments) if position in self._floating([(1 + i, None)]))
         return self.call.paths[position] or next((f"args[{i}]" for i in holders), "a keyword argument")
 
-    def _floating(self, arguments: Sequence[int]) -> list[int]:
-        found = {position for i in arguments for position in jax.tree.leaves(self.call.positions(i))}
+    def _floating(self, arguments: Sequence[tuple[int, Any]]) -> list[int]:
+        found = {position for chosen in arguments for position in jax.tree.leaves(self.call.positions(*chosen))}
         return [position for position in sorted(found) if is_floating(self.call.arrays[position])]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from mpjax._reports.watch import NAN, Magnitudes, Origin, Origins, Spectra, leve
 from mpjax._transform.ir.subsets import of_some, pick
 
 FLOAT32 = Policy("f32")
+# Timing stops after so many runs, or once they have taken so long.
+_RUNS, _SECONDS = 20, 0.5
 
 
 class Difference(NamedTuple):
@@ -60,6 +63,18 @@ class Trial(NamedTuple):
         return max(self.output_error, self.gradient_error or 0.0)
 
 
+class Cost(NamedTuple):
+    """What one call of the compiled function, with its gradient, takes on this machine.
+
+    Attributes:
+        seconds: The shortest of a few timed runs.
+        peak_bytes: What XLA plans to hold on one device: arguments, results and working memory. None if it does not say.
+    """
+
+    seconds: float
+    peak_bytes: int | None
+
+
 class Runner:
     """The program of one policy, compiled once for any loss scale."""
 
@@ -81,6 +96,20 @@ class Runner:
             arrays = jax.device_get(self._compiled(self._subject.call.arrays, np.float32(scale)))
         jax.effects_barrier()
         return Values(*(list(zip(names, part)) for names, part in zip(self._names, arrays)))
+
+    def cost(self, scale: float) -> Cost:
+        """Compiles the program as training would, with XLA's usual options, and times it."""
+        args = jax.device_put((self._subject.call.arrays, np.float32(scale)))
+        compiled = jax.jit(self._compute).lower(*args).compile()
+        times = list[float]()
+        while len(times) < 2 or (len(times) < _RUNS and sum(times[1:]) < _SECONDS):
+            start = time.perf_counter()
+            jax.block_until_ready(compiled(*args))
+            times.append(time.perf_counter() - start)
+        if (memory := compiled.memory_analysis()) is None:
+            return Cost(min(times), None)
+        held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return Cost(min(times), held + memory.temp_size_in_bytes)
 
     def _compute(self, arrays: Sequence[Any], scale: Any) -> Sequence[Sequence[Any]]:
         def objective(*arrays: Any) -> tuple[Any, Any]:
@@ -136,8 +165,16 @@ class Bench:
 
     def layers(self, policy: Policy) -> list[tuple[Entry, Spectra]]:
         """Each product under `policy`, with the magnitudes that it has in float32."""
-        entries = self._runner(policy).outline.entries
+        entries = self.plan(policy).entries
         return [(entry, self._spectra[key]) for key, entry in entries.items() if key in self._spectra]
+
+    def plan(self, policy: Policy) -> Outline:
+        """The steps and products under `policy`."""
+        return self._runner(policy).outline
+
+    def costs(self, policy: Policy, scale: float) -> tuple[Cost, Cost]:
+        """Those of the policy, and of the function as it runs without mpjax, which on a GPU is in TF32."""
+        return self._runner(policy).cost(scale), Runner(self.subject, Policy("f32")).cost(1.0)
 
     def trial(self, policy: Policy, scale: float) -> Trial:
         """Runs the very program that training would."""

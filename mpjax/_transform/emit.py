@@ -23,7 +23,7 @@ def emit(plan: Plan, *args: Any) -> list[Any]:
     plain, observer = functools.partial(run_step, plan), plan.site.observer
 
     def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
-        return observer.run(plan, step, operands, plain) if observer else plain(step, operands)
+        return observer(plan, step, operands, plain) if observer else plain(step, operands)
 
     return run_with_storage(plan.graph, plan.storage, args, run) if plan.rounds else evaluate(plan.graph, args, run)
 

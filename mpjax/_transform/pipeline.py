@@ -1,7 +1,6 @@
 """The passes that turn a graph into a plan: analyse it, decide about each product, and apply the rules."""
 
 import dataclasses
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from mpjax._transform.rules.attention.pattern import ATTENTION
 from mpjax._transform.rules.driver import apply_rules
 from mpjax._transform.rules.experts import EXPERTS
 from mpjax._transform.rules.loss.pattern import CROSS_ENTROPY
-from mpjax._transform.rules.plan import Plan, Site
+from mpjax._transform.rules.plan import Plan, SharedPlans, Site
 from mpjax._transform.rules.precision import SWITCHABLE, Reason, decide, frozen_by_scope
 from mpjax._transform.rules.rule import Context
 from mpjax._transform.rules.sensitive import Sensitivity, find_marks, marks_inside
@@ -117,11 +116,11 @@ def _plan_bodies(eqn: Any, site: Site, operands: Sequence[Fact], results: Sequen
     ]
 
 
-_plans: weakref.WeakKeyDictionary[Any, dict[Site, Plan]] = weakref.WeakKeyDictionary()
+_plans = SharedPlans()
 
 
 def _shared_plan(jaxpr: Any, site: Site) -> Plan:
-    plans = (site.observer.plans if site.observer else _plans).setdefault(jaxpr, {})
+    plans = (site.shared or _plans).of.setdefault(jaxpr, {})
     if site not in plans:
         plans[site] = make_plan(nested.graph_of(jaxpr), site)
     return plans[site]

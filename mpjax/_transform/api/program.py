@@ -16,7 +16,7 @@ from mpjax._transform.emit import emit
 from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import Graph
 from mpjax._transform.pipeline import check_switches, make_plan
-from mpjax._transform.rules.plan import Observer, Plan, Site
+from mpjax._transform.rules.plan import Plan, SharedPlans, Site
 from mpjax._transform.rules.precision import AUTOCAST_SCOPE, Reason
 
 
@@ -49,6 +49,7 @@ def plan_call(
     named: bool = False,
     scheduled: bool = False,
     observer: Callable[..., Sequence[Any]] | None = None,
+    shared: SharedPlans | None = None,
 ) -> Program:
     """Traces and plans `fun(*arrays)`.
 
@@ -59,7 +60,8 @@ def plan_call(
         policy: The policy.
         named: Whether decisions carry their scopes and paths even if `keep` is empty.
         scheduled: Whether the caller will take its gradient with `scheduled_gradient`.
-        observer: Runs each step; see `Observer`.
+        observer: Runs each step; see `Site`.
+        shared: Holds the plans of nested programs, which otherwise later calls reuse.
     """
     check_switches(policy)
     templates, demands = list[Template](), list[Demand]()
@@ -87,6 +89,6 @@ def plan_call(
     frozen = Reason.OFF if policy.compute == F32 else None
     is_loss = [atom.aval.shape for atom, demand in zip(graph.outputs, demands) if demand is Demand.OUTPUT] == [()]
     site = Site(policy, tuple(inputs), tuple(demands), "" if named else None, frozen, is_loss=is_loss)
-    plan = make_plan(graph, site._replace(scheduled=scheduled, observer=Observer(observer) if observer else None))
+    plan = make_plan(graph, site._replace(scheduled=scheduled, observer=observer, shared=shared))
     check_keep(plan, as_traced, paths, fun)
     return Program(plan, list(tracers.values()), templates[0])

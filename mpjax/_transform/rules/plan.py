@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,17 +17,11 @@ from mpjax._transform.rules.precision import Decision, Reason, decisions_in, rou
 from mpjax._transform.rules.sensitive import Marks
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Observer:
-    """Sees the steps of a program as they run.
+class SharedPlans:
+    """The plans of nested programs, by jaxpr and site. Each lives as long as both its jaxpr and this object."""
 
-    Attributes:
-        run: Called as `run(plan, step, args, plain)` in place of each `plain(step, args)`.
-        plans: The plans of nested programs. They are kept here and not with their jaxprs, so that they go with it.
-    """
-
-    run: Callable[..., Sequence[Any]]
-    plans: dict[Any, dict["Site", "Plan"]] = dataclasses.field(default_factory=dict)
+    def __init__(self) -> None:
+        self.of: weakref.WeakKeyDictionary[Any, dict[Site, Plan]] = weakref.WeakKeyDictionary()
 
 
 class Site(NamedTuple):
@@ -44,7 +39,8 @@ class Site(NamedTuple):
         is_loss: Whether its main results go on to the function's loss. What they depend on is then no optimizer's.
         marks: Its products that are sensitive for what the program around it does with them.
         scheduled: Whether mpjax takes the gradient itself, and this is in no loop, whose saved values are copied.
-        observer: Runs each step, for `audit`.
+        observer: Called as `observer(plan, step, args, run)` in place of each `run(step, args)`, for `audit`.
+        shared: Where to keep nested plans, if not for the life of the process.
     """
 
     policy: Policy
@@ -58,7 +54,8 @@ class Site(NamedTuple):
     is_loss: bool = False
     marks: Marks = frozenset()
     scheduled: bool = False
-    observer: Observer | None = None
+    observer: Callable[..., Sequence[Any]] | None = None
+    shared: SharedPlans | None = None
 
 
 class Storage(NamedTuple):

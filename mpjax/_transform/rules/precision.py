@@ -3,7 +3,8 @@
 import dataclasses
 import enum
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._base.dtypes import F32
-from mpjax._base.internals import scopes
+from mpjax._base.internals import scopes, user_line
 from mpjax._base.policy import Policy
 from mpjax._transform.analysis.demands import FULL_PRECISION_SCOPE, Demand
 from mpjax._transform.analysis.facts import Facts
@@ -138,7 +139,7 @@ def decide(
     operands = [facts.of(atom) for atom in eqn.invars[:2]]
     weights = [fact for fact in operands if not fact.activation]
     paths = tuple(path for fact in reversed(weights or operands) for path in sorted(fact.paths))
-    kept_by = frozenset(p for p in policy.keep if any(re.search(p, name) for name in (scope, *paths)))
+    kept_by = frozenset(pattern for pattern in policy.keep if _is_named(eqn, pattern, (scope, *paths)))
     reason = frozen or _reason_to_keep(eqn, policy, demand, bool(kept_by))
     if not reason and any(atom.aval.dtype == F32 for atom in eqn.invars[:2]):
         reason = sensitivity(eqn)
@@ -166,6 +167,17 @@ def decide(
     if policy.fp8 and not obstacle:
         rounding = dataclasses.replace(rounding, fp8=(fp8.FORWARD, fp8.FORWARD))
     return Decision(eqn, Reason.FP8 if rounding.fp8 else Reason.ROUNDED, rounding, scope, paths, kept_by, obstacle)
+
+
+def line_name(eqn: Any) -> str:
+    """The line that wrote a product, such as `train.py:12`, by which `keep` can name one that has no other name."""
+    file, line = user_line(eqn) or (__file__, 0)
+    return "" if Path(__file__).parents[2] in Path(file).parents else f"{Path(file).name}:{line}"
+
+
+def _is_named(eqn: Any, pattern: str, names: Sequence[str]) -> bool:
+    lines = [line_name(eqn)] if re.search(r":\(?\d", pattern) else []  # a plain word must not match a file's name
+    return any(re.search(pattern, name) for name in (*names, *lines))
 
 
 def _obstacle_to_fp8(eqn: Any, demand: Demand) -> str | None:
