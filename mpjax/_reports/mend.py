@@ -12,6 +12,7 @@ from mpjax._reports.brevity import keep_patterns
 from mpjax._reports.outline import low_precision_share
 from mpjax._reports.spectrum import F16_MAX
 from mpjax._reports.trials import Bench, Trial
+from mpjax._transform.ops.scaling import MIN_SCALE
 
 _DEFAULT_SCALE = 2.0**16
 _HEADROOM = 4  # other batches have larger and smaller gradients than this one
@@ -76,12 +77,9 @@ class Mender:
                 if not (found := self._bench.overflow(policy, scale)):
                     return self._sound(policy, scale, overflows=False)
                 origin, outline = found
-                unfit = (
-                    [] if origin.backward else [e.product for e in outline.within(origin.node) if e.decision.rounding]
-                )
-                if origin.backward:
-                    ceiling = scale / 8
-                elif not unfit:
+                if origin.backward and scale > MIN_SCALE:
+                    ceiling = max(scale / 8, MIN_SCALE)
+                elif not (unfit := [e.product for e in outline.within(origin.node) if e.decision.rounding]):
                     return None
             policy = self._keeping(policy, [product.layer for product in unfit])
         return None
@@ -120,7 +118,7 @@ class Mender:
         low, high = limits
         if given and low <= given <= high:
             return given
-        return min(max(_DEFAULT_SCALE, low * _HEADROOM), high / _HEADROOM)
+        return max(min(max(_DEFAULT_SCALE, low * _HEADROOM), high / _HEADROOM), MIN_SCALE)
 
     def _keeping(self, policy: Policy, layers: Iterable[str]) -> Policy:
         """`policy`, with those layers in float32 as well."""

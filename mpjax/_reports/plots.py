@@ -68,7 +68,7 @@ def _once(arrays: Sequence[Any]) -> Sequence[np.ndarray]:
     fields = np.stack(np.broadcast_arrays(*jax.device_get(arrays)))
     for axis in range(1, fields.ndim):
         first = fields.take([0], axis)
-        if fields.shape[axis] <= devices and np.array_equal(*np.broadcast_arrays(fields, first), equal_nan=True):
+        if fields.shape[axis] <= devices and np.allclose(fields, first, rtol=0, atol=0, equal_nan=True):
             fields = first
     return [fields[0], fields[1], fields[2].astype(int)]
 
@@ -136,7 +136,7 @@ def plot_magnitudes(audit: Any) -> Any:
 
 
 def _envelope(spreads: Iterable[Range | None]) -> Range:
-    lows, medians, highs = np.array(list(filter(None, spreads)) or [[np.nan] * 3]).T
+    lows, medians, highs = np.array(list(filter(None, spreads)) or [Range(np.nan, np.nan, np.nan)]).T
     return Range(lows.min(), np.median(medians), highs.max())
 
 

@@ -7,11 +7,12 @@ from mpjax._base.dtypes import F16
 from mpjax._reports.outline import Entry
 from mpjax._reports.spectrum import F16_MAX, Spectrum
 from mpjax._reports.watch import Spectra
+from mpjax._transform.ops.scaling import MIN_SCALE
 
 # A value underflows if the lower end of the range costs it this relative error, thirty times float16's own.
 UNDERFLOW = 0.01
 _NEGLIGIBLE = 0.001
-_POWERS = range(-60, 101)
+_POWERS = range(int(math.log2(MIN_SCALE)), 101)
 
 
 def in_float16(entry: Entry, spectra: Spectra, backward: bool) -> list[Spectrum]:

@@ -7,6 +7,7 @@ import os
 import pathlib
 import sys
 import sysconfig
+import traceback
 from typing import Any, NamedTuple
 
 import jax
@@ -40,19 +41,18 @@ def source_of(steps: list[Any]) -> Source | None:
 
     Failing that, the innermost in an installed model, or else the line that asked for the report.
     """
-    frames = []
+    places = list[tuple[str, int]]()
     for step in steps:
-        stack = getattr(step.source_info.traceback, "frames", ())
+        stack = ((frame.file_name, frame.line_num) for frame in getattr(step.source_info.traceback, "frames", ()))
         # What lies beyond the transform called the report, not the operation.
-        frames += itertools.takewhile(lambda frame: frame.file_name != program.__file__, stack)
-    frames = [frame for frame in frames if not _is_framework(frame.file_name)]
-    own = (
-        frame for frame in frames or stack if not _is_installed(frame.file_name) and not _is_framework(frame.file_name)
-    )
-    if not (frame := next(itertools.chain(own, frames), None)):
+        places += itertools.takewhile(lambda place: place[0] != program.__file__, stack)
+    places = [place for place in places if not _is_framework(place[0])]
+    callers = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    own = (place for place in places or callers if not _is_installed(place[0]) and not _is_framework(place[0]))
+    if not (place := next(itertools.chain(own, places), None)):
         return None
-    code = linecache.getline(frame.file_name, frame.line_num).strip()
-    return Source(_cell(frame.file_name) or frame.file_name, frame.line_num, code)
+    file, line = place
+    return Source(_cell(file) or file, line, linecache.getline(file, line).strip())
 
 
 @functools.cache

@@ -68,7 +68,7 @@ class Cost(NamedTuple):
 
     Attributes:
         seconds: The shortest of a few timed runs.
-        peak_bytes: What XLA plans to hold on one device: arguments, results and working memory. None if it does not say.
+        peak_bytes: What XLA plans to hold on one device: arguments, results and working memory. None if unknown.
     """
 
     seconds: float

@@ -82,7 +82,10 @@ def _rounded(
     """`fun(*args)` at the site of `plan`. `facts` and `demands` describe the leading inputs and outputs."""
     closed, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
     graph = flatten(closed)
+    # This is the loss's own derivative, which the loss scale covers.
+    policy = dataclasses.replace(plan.site.policy, disable=(*plan.site.policy.disable, Reason.INNER_DERIVATIVE.rule))
     site = plan.site._replace(
+        policy=policy,
         inputs=(*facts, *[Fact()] * (len(graph.inputs) - len(facts))),
         outputs=(*demands, *[Demand.NONE] * (len(graph.outputs) - len(demands))),
     )

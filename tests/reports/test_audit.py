@@ -80,7 +80,7 @@ def test_overflow_that_leaves_the_loss_finite():
 
 def test_overflow_in_a_while_loop_of_a_function_with_no_loss():
     def grow(w, x):
-        return jax.lax.while_loop(lambda c: c[0] < 8, lambda c: (c[0] + 1, c[1] @ w["w"]), (0, x))[1]
+        return jax.lax.while_loop(lambda c: c[0] < 8, lambda c: (c[0] + 1, abs(c[1] @ w["w"])), (0, x))[1]
 
     args = {"w": 100 * np.eye(16, dtype="f")}, np.ones((4, 16), "f")
     report = mpjax.audit(grow, "f16")(*args)
@@ -206,12 +206,13 @@ def test_a_nan_that_rounding_causes_elsewhere():
 
 def test_products_without_names():
     def loss(w, x):
-        return ((x @ w) ** 2).mean()
+        return ((x @ w) ** 2).mean()  # unnamed
 
     args = normal(1, 16, 16) * 1e5, X
     report = mpjax.audit(loss, "f16")(*args)
     assert [suggestion.policy.compute for suggestion in report.suggestions] == [jnp.float16, jnp.bfloat16]
     assert report.gradients[0].path == "args[0]"
+    assert report.suggestion.policy.keep == (f"test_audit.py:{line_of(__file__, '# unnamed')}",)
     assert_mended(report, loss, *args)
 
 
@@ -304,7 +305,7 @@ def test_bad_input():
 
 def test_weights_stored_in_bfloat16_are_widened_as_in_the_step():
     def loss(params, ids):
-        return jnp.log(params["table"][ids] @ params["w"]).mean()
+        return jnp.sqrt(params["table"][ids] @ params["w"]).mean()
 
     params = {"table": jnp.full((4, 8), 1e5, jnp.bfloat16), "w": jnp.ones((8, 8), jnp.bfloat16)}
     policy, args = mpjax.Policy("f16", param="bf16"), (params, jnp.arange(4))
@@ -314,7 +315,9 @@ def test_weights_stored_in_bfloat16_are_widened_as_in_the_step():
 
 def test_integer_results_are_compared():
     w = jnp.ones((8, 2)).at[:, 1].add(1e-4)
-    report = mpjax.audit(lambda w, x: (x @ w).argmax(-1))(w, jnp.ones((4, 8)).at[0].set(-1))
+    report = mpjax.audit(lambda w, x: (x @ w).argmax(-1), mpjax.Policy(disable="router"))(
+        w, jnp.ones((4, 8)).at[0].set(-1)
+    )
     assert (report.ok, report.output_error) == (False, 0.75)
 
 

@@ -66,7 +66,7 @@ def test_each_reason_agrees_with_the_lowered_program():
     def fun(p, x):
         tiny = x[:, :2] @ p["tiny"]
         exact = jnp.dot(x, p["exact"], precision="highest") + mpjax.full_precision(jnp.dot)(x, p["marked"])
-        half = x.astype(jnp.bfloat16) @ p["half"].astype(jnp.bfloat16)
+        half = x.astype(jnp.float16) @ p["half"].astype(jnp.float16)
         return (tiny + exact + half + x @ p["kept"] + x @ p["plain"]).sum()
 
     params = {name: shaped(16, 8) for name in ("exact", "marked", "half", "kept", "plain")} | {"tiny": shaped(2, 8)}
@@ -76,7 +76,7 @@ def test_each_reason_agrees_with_the_lowered_program():
         ("tiny", "f32", "tiny"),
         ("exact", "f32", "highest"),
         ("marked", "f32", "full precision"),
-        ("half", "bf16", "already half"),
+        ("half", "f16", "already half"),
         ("kept", "f32", "keep"),
         ("plain", "f16", "rounded"),
     ]

@@ -1,3 +1,4 @@
+import dataclasses
 import html.parser
 import io
 import re
@@ -136,3 +137,27 @@ def test_keep_patterns_match_their_layers_and_no_others(seed):
     layers = [name for name in sorted(names) if rng.random() < 0.5]
     patterns = list(keep_patterns(layers, names))
     assert {name for name in names if any(re.search(pattern, name) for pattern in patterns)} == set(layers)
+
+
+def test_loss_scale_plot_counts_nested_scans_but_not_replicas(pyplot):
+    def info(step):
+        return mpjax.StepInfo(1.0 * step, None, step % 4 == 3, (step % 4 == 3) * 1, 8.0 + 0 * step, 0.0)
+
+    nested = info(jnp.arange(80).reshape(20, 4))
+    replicated = jax.pmap(info)(jnp.tile(jnp.arange(80), (4, 1)))
+    each = [jax.pmap(info)(jnp.full(4, step)) for step in range(80)]
+    for infos in (nested, replicated, each, jax.device_get(each), [info(row) for row in jnp.arange(80).reshape(2, 40)]):
+        assert mpjax.plot_loss_scale(infos).axes[0].get_title() == "20 of 80 steps skipped"
+
+
+def test_a_deep_model_has_its_overflows_labelled_and_its_fault_marked(audited, pyplot):
+    bad, good = audited.layers[0], dataclasses.replace(audited.layers[1], values_peak=1, gradient_peak=1)
+    layers = [dataclasses.replace(bad if i in (70, 93, 95) else good, layer=f"h_{i}") for i in range(100)]
+    leaves = [audited.gradients[0]._replace(path=f"h_{i}", error=np.inf) for i in range(100)]
+    fault = dataclasses.replace(audited.fault, layer="h_70")
+    report = dataclasses.replace(audited, layers=tuple(layers), gradients=tuple(leaves), fault=fault)
+    figure = report.plot()
+    labels = {label.get_text(): label.get_color() for label in figure.axes[0].get_yticklabels()}
+    assert labels == {"h_{0-69,71-92,94,96-99}": "black", "h_70": "C3", "h_{93,95}": "C3"}
+    assert "first overflow" in [text.get_text() for text in figure.legends[0].get_texts()]
+    assert "100 of 100 leaves are not finite" in str(report) and "h_{70,93,95}" in str(report)

@@ -296,7 +296,7 @@ def a_gated_cell(rows):
 
         return lax.scan(cell, jnp.zeros((rows, 32)), tokens)[0]
 
-    return fun, weights(32, 64), weights(32, 64), jnp.ones((9, rows), int)
+    return fun, weights(32, 64), weights(32, 64), jnp.ones((20, rows), int)
 
 
 @layer
@@ -304,12 +304,12 @@ def the_gradient_of_a_cell(rows):
     def loss(w, xs):
         return lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[0], xs)[0].sum()
 
-    return jax.grad(loss), weights(32, 32), normal(0, 9, rows + 8, 32)
+    return jax.grad(loss), weights(32, 32), normal(0, 20, rows + 8, 32)
 
 
 @layer
 def scanned_residual_layers(rows):
-    return lambda x, ws: lax.scan(lambda x, w: (x + x @ w, None), x, ws)[0], normal(0, rows, 32), weights(9, 32, 32)
+    return lambda x, ws: lax.scan(lambda x, w: (x + x @ w, None), x, ws)[0], normal(0, rows, 32), weights(20, 32, 32)
 
 
 @layer

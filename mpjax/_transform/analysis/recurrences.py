@@ -18,7 +18,7 @@ from mpjax._transform.ir.nested import Path
 from mpjax._transform.ir.primitives import ANNOTATIONS, LAYOUT, MOVES, count, dot_dimensions, free_axes, is_product
 
 # Fewer steps compound little, and are more likely to be layers that share their weights.
-_MIN_STEPS = 8
+_MIN_STEPS = 16
 _ADDITIVE = (
     ANNOTATIONS
     | LAYOUT

@@ -13,6 +13,7 @@ _HOW = (
     "Use mpjax.train_step, or mpjax.value_and_grad(fun, 'f16')(..., loss_scale=mpjax.LossScale()), or the 'bf16' "
     "policy, which needs no scale. If you scale the loss yourself, pass scaled=True to autocast."
 )
+MIN_SCALE = 2.0**-14
 
 
 def refuse(what: str) -> NoReturn:
@@ -22,7 +23,7 @@ def refuse(what: str) -> NoReturn:
 
 def check_range(name: str, scale: float) -> None:
     """Refuses a scale under which even a gradient of 1 is below float16's normal range, or beyond float32's."""
-    if not 2.0**-14 <= scale <= 2.0**126:
+    if not MIN_SCALE <= scale <= 2.0**126:
         raise ValueError(
             f"{name} must be from 2**-14 to 2**126, but got {scale:g}. It multiplies the loss so that small gradients "
             "do not round to zero; 2**16 is usual."
