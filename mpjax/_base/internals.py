@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax._src import custom_partitioning, effects
 from jax._src.ad_util import stop_gradient_p
-from jax._src.core import NamedAxisEffect
+from jax._src.core import NamedAxisEffect, trace_state_clean
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.lib import cuda_versions
 from jax._src.nn import functions as nn_functions
@@ -190,3 +190,8 @@ def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
         return results, [None] * len(results) if primitive.multiple_results else None
 
     jax.interpreters.batching.fancy_primitive_batchers[primitive] = batch
+
+
+def is_eager() -> bool:
+    """Whether no transformation, `jit` included, is tracing the caller."""
+    return trace_state_clean()

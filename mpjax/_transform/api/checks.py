@@ -11,25 +11,27 @@ import jax
 from mpjax._base.paths import path_name
 from mpjax._transform.api import keras_state
 from mpjax._transform.api.arguments import Call, unbind
-from mpjax._transform.ir.graph import Graph
+from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.pipeline import Plan
 
 
-def check_keep(plan: Plan, traced: Graph, paths: Sequence[str], fun: Any) -> None:
+def check_keep(plan: Plan, jaxpr: Any, paths: Sequence[str], fun: Any) -> None:
     """Raises for a `keep` pattern that names neither a product, nor a part of the model that this call leaves out.
 
     Args:
         plan: The plan.
-        traced: The function as it was traced, with all that it closed over among its constants.
+        jaxpr: The function as it was traced.
         paths: The name of each of its inputs.
         fun: The function, whose closure may hold the model.
     """
     if not plan.site.policy.keep:
         return
     decisions = list(plan.all_decisions())
-    idle = [path for path, var in zip(paths, traced.inputs) if not traced.consumers(var)]
     for pattern in plan.site.policy.keep:
-        if any(pattern in d.kept_by for d in decisions) or any(re.search(pattern, path) for path in idle):
+        if any(pattern in d.kept_by for d in decisions):
+            continue
+        traced = flatten(jaxpr)
+        if any(re.search(pattern, path) and not traced.consumers(var) for path, var in zip(paths, traced.inputs)):
             continue
         read = {id(value) for var, value in traced.constants.items() if traced.consumers(var)}
         held = {id(array) for path, array in _closed_over(fun, {}) if re.search(pattern, path)}

@@ -15,11 +15,12 @@ from mpjax._base.policy import Policy, as_policy
 from mpjax._transform.api.arguments import Call, separate
 from mpjax._transform.api.lowered import warn_if_nothing_is_lowered
 from mpjax._transform.api.nnx_state import is_nnx
-from mpjax._transform.api.program import plan_call
+from mpjax._transform.api.program import plan_call, run_plan
 from mpjax._transform.api.selection import is_several, select
 from mpjax._transform.api.wrapping import check_callable, wraps
 from mpjax._transform.ir.subsets import pick, put
 from mpjax._transform.ops import scaling
+from mpjax._transform.pipeline import Plan
 from mpjax._transform.rules.loss.weighted_sum import AUXILIARY
 from mpjax._transform.storage.schedule import scheduled_gradient
 
@@ -64,32 +65,39 @@ def value_and_grad(
         stored = [i for i in wanted if settled.param == call.arrays[i].dtype == BF16]
         call.arrays = tuple(put(call.arrays, stored, [call.arrays[i].astype(F32) for i in stored]))
 
+        # The scale is an input, so that an eager call with another scale is the same program.
+        scales = () if scale is None else (scale,)
+        count, inputs = len(call.arrays), (*scales, *call.arrays)
+
         def pair(*arrays: Any) -> tuple[Any, Any]:
-            result, changed = call(*arrays)
+            result, changed = call(*arrays[len(scales) :])
             loss, aux = _loss_and_aux(result, has_aux)
             others, template = separate((loss, aux, changed), lambda leaf: isinstance(leaf, jax.core.Tracer))
-            return loss if scale is None else scaling.scaled(loss, scale), template.fill(
+            return loss if scale is None else scaling.scaled(loss, arrays[0]), template.fill(
                 checkpoint_name(others, AUXILIARY)
             )
 
-        program = plan_call(pair, call.arrays, call.paths, settled, scheduled=True)
+        program = plan_call(pair, inputs, [""] * len(scales) + call.paths, settled, scheduled=True)
         warn_if_nothing_is_lowered(program.plan)
-        templates = []
-
-        def objective(arrays: Sequence[Any]) -> tuple[Any, Any]:
-            scaled, rest = program(*put(call.arrays, wanted, arrays))
-            others, template = separate(rest)
-            templates.append(template)
-            return scaled, others
-
-        grads, others = scheduled_gradient(objective, pick(call.arrays, wanted), settled)
-        if scale is not None:
-            grads = [(grad * (1 / scale)).astype(grad.dtype) for grad in grads]
-        loss, aux, changed = templates[0].fill(others)
+        grads, results = program.apply(_gradients, inputs, tuple(wanted), count, bool(scales))
+        loss, aux, changed = program.results.fill(results)[1]
         call.update(changed, training=True)
         return settled.cast_to_output((loss, aux) if has_aux else loss), as_gradients(grads)
 
     return differentiated
+
+
+def _gradients(plan: Plan, inputs: Sequence[Any], wanted: Sequence[int], count: int, scaled: bool) -> tuple[Any, Any]:
+    """The unscaled gradients and the results of a plan, whose inputs end in the scale, if any, and `count` arrays."""
+    start = len(inputs) - count
+    positions = [start + i for i in wanted]
+
+    def objective(arrays: Sequence[Any]) -> tuple[Any, Any]:
+        results = run_plan(plan, put(inputs, positions, arrays))
+        return results[0], results
+
+    grads, results = scheduled_gradient(objective, pick(inputs, positions), plan.site.policy)
+    return [(x * (1 / inputs[start - 1])).astype(x.dtype) for x in grads] if scaled else grads, results
 
 
 def grad(

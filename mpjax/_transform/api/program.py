@@ -1,7 +1,7 @@
 """Traces a call and plans it: the one entry to the transform, for `autocast`, gradients and reports."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from mpjax._base.dtypes import F32
 from mpjax._base.policy import Policy
 from mpjax._transform.analysis.demands import Demand
 from mpjax._transform.analysis.facts import Fact
+from mpjax._transform.api import eager
 from mpjax._transform.api.arguments import Template, separate
 from mpjax._transform.api.checks import check_keep
 from mpjax._transform.emit import emit
@@ -28,16 +29,30 @@ class Program:
         plan: The decisions.
         closed_over: The tracers that the function closed over, which are the plan's first inputs.
         results: The form of the function's results.
+        compiled: For an eager call whose plan is kept, the jitted functions of that plan.
     """
 
     plan: Plan
     closed_over: Sequence[Any]
     results: Template
+    compiled: dict[Any, Any] | None = None
 
     def __call__(self, *arrays: Any) -> Any:
         """Runs the program in mixed precision."""
-        with jax.named_scope(AUTOCAST_SCOPE):
-            return self.results.fill(emit(self.plan, *self.closed_over, *arrays))
+        return self.results.fill(self.apply(run_plan, arrays))
+
+    def apply(self, fun: Callable[..., Any], arrays: Sequence[Any], *options: Hashable) -> Any:
+        """`fun(plan, inputs, *options)`, where the inputs end in `arrays`. An eager call compiles it, once."""
+        plan, inputs = self.plan, (*self.closed_over, *arrays)
+        if self.compiled is None:
+            return fun(plan, inputs, *options)
+        return self.compiled.setdefault((fun, options), jax.jit(lambda inputs: fun(plan, inputs, *options)))(inputs)
+
+
+def run_plan(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
+    """The arrays among the planned function's results."""
+    with jax.named_scope(AUTOCAST_SCOPE):
+        return emit(plan, *inputs)
 
 
 def plan_call(
@@ -79,16 +94,27 @@ def plan_call(
         demands.extend(Demand.OUTPUT if i < len(jax.tree.leaves(main)) else Demand.AUXILIARY for i in template.holes)
         return results
 
-    as_traced = graph = flatten(jax.make_jaxpr(traced)(*arrays))
+    jaxpr = jax.make_jaxpr(traced)(*arrays)
+
+    def planned(graph: Graph) -> tuple[Plan, list[Any], dict[Any, Any]]:
+        site = Site(policy, (), tuple(demands), scheduled=scheduled, observer=observer, shared=shared)
+        return *_plan(graph, paths, site, named or bool(policy.keep)), {}
+
+    options = (policy, tuple(paths), tuple(demands), scheduled)
+    kept = None if named or observer or shared is not None else eager.remembered(jaxpr, options, planned)
+    plan, closed_over, compiled = kept or planned(flatten(jaxpr))
+    check_keep(plan, jaxpr, paths, fun)
+    return Program(plan, closed_over, templates[0], compiled if kept else None)
+
+
+def _plan(graph: Graph, paths: Sequence[str], site: Site, named: bool) -> tuple[Plan, list[Any]]:
+    """The plan of a traced function, and the tracers that it closed over."""
     tracers = {var: value for var, value in graph.constants.items() if isinstance(value, jax.core.Tracer)}
     concrete = {var: value for var, value in graph.constants.items() if var not in tracers}
     graph = Graph([*tracers, *graph.inputs], graph.steps, graph.outputs, concrete)
 
-    named = named or bool(policy.keep)
     inputs = [Fact()] * len(tracers) + [Fact(paths=frozenset([path] if named and path else [])) for path in paths]
-    frozen = Reason.OFF if policy.compute == F32 else None
-    is_loss = [atom.aval.shape for atom, demand in zip(graph.outputs, demands) if demand is Demand.OUTPUT] == [()]
-    site = Site(policy, tuple(inputs), tuple(demands), "" if named else None, frozen, is_loss=is_loss)
-    plan = make_plan(graph, site._replace(scheduled=scheduled, observer=observer, shared=shared))
-    check_keep(plan, as_traced, paths, fun)
-    return Program(plan, list(tracers.values()), templates[0])
+    frozen = Reason.OFF if site.policy.compute == F32 else None
+    is_loss = [atom.aval.shape for atom, to in zip(graph.outputs, site.outputs) if to is Demand.OUTPUT] == [()]
+    site = site._replace(inputs=tuple(inputs), scope="" if named else None, frozen=frozen, is_loss=is_loss)
+    return make_plan(graph, site), list(tracers.values())
