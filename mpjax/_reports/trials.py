@@ -18,6 +18,7 @@ from mpjax._reports.spectrum import pieces
 from mpjax._reports.subject import Subject, is_loss
 from mpjax._reports.watch import NAN, Magnitudes, Origin, Origins, Spectra, level
 from mpjax._transform.ir.subsets import of_some, pick
+from mpjax._transform.storage.schedule import scheduled_gradient
 
 FLOAT32 = Policy("f32")
 # Timing stops after so many runs, or once they have taken so long.
@@ -127,8 +128,8 @@ class Runner:
         has_loss = bool(weights) and self._returns_loss()
         if not has_loss:
             return [*objective(*arrays)[1], []]
-        differentiate = jax.grad(of_some(objective, arrays, weights), range(len(weights)), has_aux=True)
-        gradients, outputs = differentiate(*pick(arrays, weights))
+        of_weights = of_some(objective, arrays, weights)
+        gradients, outputs = scheduled_gradient(lambda xs: of_weights(*xs), pick(arrays, weights), self._policy)
         return [*outputs, [(gradient * (1 / scale)).astype(gradient.dtype) for gradient in gradients]]
 
     def _returns_loss(self) -> bool:

@@ -25,7 +25,7 @@ def with_rule(monkeypatch, apply):
     """Adds a rule named "squash" that puts `apply` in the place of each tanh."""
     rule = Rule("squash", "bends tanh", {"tanh"}, lambda _, step: [Rewrite.of(step, apply, detail="a tanh")])
     for module in (pipeline, blame):
-        monkeypatch.setattr(module, "RULES", (*module.RULES, rule))
+        monkeypatch.setattr(module, "RULES", (rule, *module.RULES))
     monkeypatch.setitem(pipeline.SWITCHES, rule.name, rule.about)
 
 

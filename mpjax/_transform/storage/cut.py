@@ -65,7 +65,7 @@ def _cheap_steps(graph: Graph) -> set[Step]:
     # A residual stream could be rebuilt from all its half-precision terms, but each layer would read them all.
     sums = residual_sums(graph)
     cheap, summed = set(), set()
-    for step in graph.steps:
+    for step in (step for step in graph.steps if step.outvars):
         follows_sum = any(var in summed and size(var) == size(step.outvars[0]) for var in variables(step.invars))
         is_sum = not sums.isdisjoint(step.outvars)
         fusible = step.primitive.name in FUSIBLE or is_elementwise(step)
