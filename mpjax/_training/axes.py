@@ -37,10 +37,12 @@ def separate_axes(axes: Axes, asked: Axes | None) -> Axes:
     if asked is None:
         return others
     if unnamed := tuple(axis for axis in others if axis not in asked and not tracked((axis,))):
+        # A pmap with no axis_name has a private one.
+        names = tuple("data" if str(axis).startswith("_internal") else axis for axis in unnamed)
         raise ValueError(
-            f"train_step: the step runs under pmap or shard_map(check_vma=False) along {unnamed!r}, where each device "
-            f"would train a replica of its own. To train one model, pass axis_name={(*axes, *unnamed)!r}, and give "
-            f"pmap the same axis_name. For separate models pass separate={unnamed!r}, or axis_name=() for all axes."
+            "train_step: the step runs under pmap or shard_map(check_vma=False), where each device would train a "
+            f"replica of its own. To train one model, pass axis_name={(*axes, *names)!r}; a pmap needs its axis_name "
+            f"too. For separate models pass separate={names!r}, or axis_name=() for all axes."
         )
     return tuple(axis for axis in others if axis in asked)
 

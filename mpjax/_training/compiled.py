@@ -17,22 +17,32 @@ Settings = tuple[tuple[str, Any], ...]
 
 def split_settings(keywords: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
     """The keyword arguments to trace, and those to compile for: flags, and whatever `jit` cannot take."""
-
-    def is_setting(value: Any) -> bool:
-        leaves = jax.tree.leaves(value, is_leaf=is_nnx)
-        traceable = all(is_array(x) or is_nnx(x) or isinstance(x, numbers.Number) for x in leaves)
-        return isinstance(value, bool) or not traceable
-
-    settings = {name: value for name, value in keywords.items() if is_setting(value)}
+    if not keywords:
+        return keywords, ()
+    settings = {name: value for name, value in keywords.items() if _is_setting(value)}
     for name, value in settings.items():
-        try:
-            hash(value)
-        except TypeError:
+        if not _is_immutable(value):
             raise TypeError(
                 f"The keyword argument {name!r} is a {type(value).__name__} that holds more than arrays and numbers, "
-                "so it must be hashable. Use a tuple or a frozen dataclass, or bind it with functools.partial."
-            ) from None
+                "so the step is compiled for its value, which must be immutable and hashable. Use a tuple or a "
+                "frozen dataclass, or bind it with functools.partial."
+            )
     return {name: value for name, value in keywords.items() if name not in settings}, tuple(sorted(settings.items()))
+
+
+def _is_setting(value: Any) -> bool:
+    leaves = jax.tree.leaves(value, is_leaf=is_nnx)
+    traceable = all(is_array(x) or is_nnx(x) or isinstance(x, numbers.Number | jax.Ref) for x in leaves)
+    return isinstance(value, bool) or not traceable
+
+
+def _is_immutable(value: Any) -> bool:
+    """An object that is hashed by its identity could change unseen, and what the loss wrote to it would be lost."""
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return callable(value) or type(value).__hash__ is not object.__hash__
 
 
 class Prepared(NamedTuple):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -24,6 +25,9 @@ from mpjax._transform.api.gradients import value_and_grad
 # (params, variables, batch, rest, rng) -> (loss, the variables that it changed, aux). `rest` is the later positional
 # and keyword arguments. If `params` is a flat dict, weights that the loss wrote to are among the changes.
 Objective = Callable[[Any, dict[str, Any], Any, Any, Any], tuple[Any, dict[str, Any], Any]]
+
+# Among the changes, all the parameters, if they are NNX variables and the loss wrote to one in place.
+PARAMS = "<params>"
 
 
 class Gradients(NamedTuple):
@@ -72,9 +76,12 @@ def batch_gradients(
             loss = loss if weight is None else loss * weight
             return loss if count == 1 else loss / count, (changed, aux)
 
+        own = jax.tree.map(lambda x: x, params)  # new containers
         (loss, (changed, aux)), grads = value_and_grad(loss_fn, policy, has_aux=True)(
-            params, variables, part, rest, rng, weight, loss_scale=record.loss_scale
+            own, variables, part, rest, rng, weight, loss_scale=record.loss_scale
         )
+        if any(map(operator.is_not, jax.tree.leaves(own), jax.tree.leaves(params))):
+            changed = changed | {PARAMS: own}
         grads = jax.tree.map(lambda x, grad: jnp.zeros_like(x, F32) if grad is None else grad, params, grads)
         before = _old_values(changed, params, variables)
         changed = {name: jax.tree.map(_stored_like, new, before[name]) for name, new in changed.items()}
@@ -129,7 +136,11 @@ def batch_gradients(
 
 def _old_values(changed: dict[str, Any], params: Any, variables: dict[str, Any]) -> dict[str, Any]:
     """What an objective's changes replace."""
-    return {name: variables[name] if name in variables else params[name] for name in changed}
+    return {name: variables[name] if name in variables else _weights(params, name) for name in changed}
+
+
+def _weights(params: Any, name: str) -> Any:
+    return params if name == PARAMS else params[name]
 
 
 def _accumulate(
@@ -139,7 +150,7 @@ def _accumulate(
         total, params, variables = carry
         loss, grads, changed, aux = run_part(index, params, variables)
         if written := {name: value for name, value in changed.items() if name not in variables}:
-            params = params | written
+            params = written[PARAMS] if PARAMS in written else params | written
         variables = {name: changed.get(name, value) for name, value in variables.items()}
         # The dict of Nones takes the changed names out of the loop.
         return (jax.tree.map(jnp.add, total, grads), params, variables), (loss, aux, dict.fromkeys(changed))

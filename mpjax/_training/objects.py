@@ -18,7 +18,8 @@ class _Slot:
 
 def take_objects(tree: Any) -> tuple[Any, list[Any]]:
     """`tree` without the NNX objects that hold state, and those objects."""
-    if not (nnx := sys.modules.get("flax.nnx")):
+    nnx = sys.modules.get("flax.nnx")
+    if not nnx or not any(map(is_nnx, jax.tree.leaves(tree, is_leaf=is_nnx))):
         return tree, []
     objects: list[Any] = []
 

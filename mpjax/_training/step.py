@@ -11,7 +11,7 @@ import jax
 from mpjax._base.paths import path_name
 from mpjax._training.compiled import Prepared, Settings, Step, split_settings
 from mpjax._training.direct import unguarded
-from mpjax._training.gradients import batch_gradients
+from mpjax._training.gradients import PARAMS, batch_gradients
 from mpjax._training.info import StepInfo
 from mpjax._training.inputs import check_params_form, fold
 from mpjax._training.objects import put_objects, take_objects
@@ -146,6 +146,8 @@ class _StateStep(Step):
         )
         aux, created = result.aux
         in_fields = {name: result.changed[name] for name in own}
+        if PARAMS in result.changed:
+            in_fields["params"] = result.changed[PARAMS]
 
         def apply(both: Any, grads: Any) -> Any:
             state, values = both
@@ -159,7 +161,7 @@ class _StateStep(Step):
             (state, values),
             record,
             result._replace(aux=aux),
-            variables=variables,
+            variables=variables | {PARAMS: state.params},
             opt_state=getattr(state, "opt_state", state),
             step=state.step,
         )
@@ -203,7 +205,7 @@ def _record_of(state: Any) -> Record:
             f"train_step: the state, a {type(state).__name__}, has no policy. "
             "Call state = mpjax.initialize(state, 'bf16') first."
         )
-    if jax.numpy.ndim(state.step):
+    if getattr(state.step, "ndim", 0):
         raise ValueError(
             f"train_step: state.step has shape {state.step.shape}, as in a state replicated for pmap. "
             "Call the step inside jax.pmap, or unreplicate the state."

@@ -62,6 +62,21 @@ def test_writes_to_parameters_and_python_attributes(accumulate):
     assert (optimizer.step[...], optimizer.mpjax.skipped[...]) == (2, 0)
 
 
+@pytest.mark.parametrize(("policy", "accumulate"), [("p=bf16,c=bf16", 1), ("bf16", 2)])
+def test_writes_to_nnx_parameters_in_a_train_state(policy, accumulate):
+    def loss(params, x):
+        model = nnx.merge(definition, params)
+        model.bias[...] += 1
+        return model(x).mean()
+
+    definition, params = nnx.split(nnx.Linear(8, 8, rngs=nnx.Rngs(0)))
+    step, state = (
+        mpjax.train_step(loss, accumulate=accumulate, weight="equal"),
+        make_state(params, optax.sgd(0), policy),
+    )
+    assert [step(state, x)[0].params["bias"][0] for x in (X, X * jnp.nan)] == [accumulate, 0]
+
+
 def test_weight_norm_trains_as_in_plain_nnx():
     def loss(model, x):
         return jnp.square(model(x) - 1).mean()

@@ -1,5 +1,6 @@
 """Unusual states and arguments: each trains as it would in Flax, or is refused with the fix."""
 
+import threading
 from typing import Any
 
 import jax
@@ -96,6 +97,7 @@ MISTAKES = {
     r"Call it, as in optax.sgd\(": lambda: mpjax.initialize(TrainState(0, None, {"w": ONES}, optax.sgd, ())),
     r"Optimizer: tx must be": lambda: mpjax.nnx.Optimizer(nnx.Rngs(0), optax.sgd, wrt=nnx.Param),
     "unexpected keyword argument 'typo'": lambda: mpjax.train_step(linear_loss)(plain(), ONES, typo=1),
+    "'log' is a Thread.*immutable": lambda: mpjax.train_step(linear_loss)(plain(), ONES, log=threading.Thread()),
     "'names' is a list.*hashable": lambda: mpjax.train_step(linear_loss)(plain(), ONES, names=["a"]),
     r"rng= takes a key.*int32": lambda: mpjax.train_step(linear_loss)(plain(), ONES, rng=0),
     r"functools\.partial": lambda: mpjax.train_step(lambda p, x, train: 1.0 if train else 0.0)(plain(), ONES, True),

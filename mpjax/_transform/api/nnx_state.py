@@ -1,6 +1,7 @@
 """Carries what a function does to NNX objects out of a trace, and into the caller's objects."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Sequence, Set
 from typing import Any
@@ -16,8 +17,13 @@ Path = tuple[Any, ...]
 
 def is_nnx(node: Any) -> bool:
     """Whether `node` is a mutable NNX object. None can exist unless the user has imported `flax.nnx`."""
+    return _is_nnx_type(type(node))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(1024)  # It is asked of every argument of every step, and NNX's own instance checks are slow.
+def _is_nnx_type(cls: type) -> bool:
     nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
+    return nnx is not None and issubclass(cls, nnx.Pytree | nnx.Variable)
 
 
 @dataclasses.dataclass(frozen=True)
