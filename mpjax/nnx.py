@@ -17,6 +17,7 @@ from mpjax._training.graphs import Graph, Objects, value_of
 from mpjax._training.info import StepInfo
 from mpjax._training.inputs import check_optimizer, fold
 from mpjax._training.loss_scale import LossScale
+from mpjax._training.memory import with_budget
 from mpjax._training.objects import put_objects, take_objects
 from mpjax._training.options import Options, step_options, unpack
 from mpjax._training.record import check_mark, new_record, place_like
@@ -131,6 +132,7 @@ def train_step(
     axis_name: Any = None,
     separate: Any = None,
     donate: bool = False,
+    memory: str | float | None = None,
 ) -> Any:
     """Builds a jitted step, `info = step(model, optimizer, batch, *rest, rng=None, **kw)`, that updates both in place.
 
@@ -146,6 +148,7 @@ def train_step(
         axis_name: Likewise. Each shard draws its own numbers from the model's random streams.
         separate: Likewise.
         donate: Whether to reuse the variables' buffers, which invalidates other references to those arrays.
+        memory: As for `mpjax.train_step`.
 
     Example:
         >>> import jax.numpy as jnp, mpjax
@@ -156,14 +159,15 @@ def train_step(
         >>> bool(info.skipped), model.bias[...].tolist()
         (False, [-0.25, -0.25])
     """
-    return _ModuleStep(loss_fn, step_options(loss_fn, accumulate, weight, axis_name, separate), has_aux, donate)
+    return _ModuleStep(loss_fn, step_options(loss_fn, accumulate, weight, axis_name, separate, donate, memory), has_aux)
 
 
 class _ModuleStep(Step):
     """The step for a module and its optimizer."""
 
-    def __init__(self, loss_fn: Callable[..., Any], options: Options, has_aux: bool, donate: bool) -> None:
+    def __init__(self, loss_fn: Callable[..., Any], options: Options, has_aux: bool) -> None:
         super().__init__(options)
+        donate = options.donate
 
         def step(values: Any, given: Any, rng: Any, *, definition: Any, settings: Settings) -> Any:
             def call(nodes: Any, given: Any, rng: Any) -> Any:
@@ -249,6 +253,8 @@ def _step(call: Callable[..., Any], options: Options, graph: Graph, given: Any, 
         (loss, aux), changed, created = graph.run(run, params | variables, options.axes)
         return loss, changed, (aux, created)
 
+    moments = {name: graph.values[name] for name in taken - params.keys()}
+    options = with_budget(options, graph.values, params, moments, given)
     record, rng = nnx.as_pure(optimizer.mpjax), fold(rng, optimizer.step[...])
     result = batch_gradients(
         objective, options, record, params, variables, given[0], given[1], rng, graph.totals(options.axes)

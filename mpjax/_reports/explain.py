@@ -12,9 +12,11 @@ from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy, as_policy
 from mpjax._reports.brevity import alike, foremost, left_out, merged_name, percent, quantity
 from mpjax._reports.document import Block, Paragraph, Report, Row, Table
+from mpjax._reports.memory import explain_step
 from mpjax._reports.outline import KERNEL_NAMES, Outline, Product, low_precision_share
 from mpjax._reports.source import Source
 from mpjax._reports.subject import Argnums, Subject
+from mpjax._training.compiled import Step
 from mpjax._transform.api.wrapping import check_callable
 from mpjax._transform.ir.graph import Rewrite
 from mpjax._transform.ir.primitives import size
@@ -153,13 +155,13 @@ class Explanation(Report):
 
 def explain(
     fun: Callable[..., Any], policy: Policy | str = "bf16", *, argnums: Argnums = None, has_aux: bool | None = None
-) -> Callable[..., Explanation]:
+) -> Callable[..., Any]:
     """Shows what `autocast`, `value_and_grad` and the train steps would do with a function, from its shapes alone.
 
     Nothing is compiled or run, and no argument changes.
 
     Args:
-        fun: A loss, or any other function or module.
+        fun: A loss, or any other function or module. For a train step, the report is its peak memory.
         policy: A `Policy`, or its name.
         argnums: The arguments that hold the weights. By default they are those of the module that is or owns `fun`,
             or else the first argument.
@@ -179,6 +181,8 @@ def explain(
         0.5
     """
     check_callable("explain", fun)
+    if isinstance(fun, Step):
+        return explain_step(fun)
     settled = as_policy(policy)
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:

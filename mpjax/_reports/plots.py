@@ -1,5 +1,6 @@
 """Figures, drawn with matplotlib. It is imported only when one is asked for."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -159,6 +160,21 @@ def _shade(panel: Any, dtype: Any, spreads: Sequence[Range]) -> None:
 def _label(layers: Sequence[Any]) -> str:
     name = printable(merged_name(layer.layer for layer in layers))
     return name if len(name) <= _NAME_LENGTH else f"{name[:28]}...{name[31 - _NAME_LENGTH :]}"
+
+
+def plot_memory(tradeoffs: Sequence[tuple[int, float]], chosen: tuple[int, float], budget: int | None) -> Any:
+    """Draws a step's peaks against the share of arithmetic that each adds."""
+    power = min(int(math.log(max(tradeoffs[0][0], 1), 1024)), 3)
+    unit, (peaks, shares) = 1024**power, np.array(tradeoffs).T
+    figure, axes = _pyplot().subplots(figsize=(6, 4), layout="constrained")
+    axes.plot(100 * shares, peaks / unit, ".-", label="what a budget can reach")
+    axes.plot(100 * chosen[1], chosen[0] / unit, "o", label="this step")
+    if budget:
+        axes.axhline(budget / unit, color="C3", linestyle="--", label="budget")
+    axes.set(xlabel="added arithmetic (%)", ylabel=f"peak on each device ({('B', 'KiB', 'MiB', 'GiB')[power]})")
+    axes.set_ylim(bottom=0)
+    axes.legend()
+    return figure
 
 
 def _pyplot() -> Any:

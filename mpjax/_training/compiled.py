@@ -8,6 +8,7 @@ import jax
 
 from mpjax._base.paths import is_array
 from mpjax._base.policy import Policy
+from mpjax._training.memory import placed_as
 from mpjax._training.options import Options
 from mpjax._training.record import check_mark
 from mpjax._transform.api.nnx_state import is_nnx
@@ -64,7 +65,12 @@ class Prepared(NamedTuple):
 
     def run(self) -> Any:
         """Makes the call."""
-        return self.finish(self.jitted(*self.args, **self.kwargs, **self.static))
+        return self.finish(self.through(self.jitted))
+
+    def through(self, fun: Callable[..., Any]) -> Any:
+        """Calls `fun` in the place of the program."""
+        with placed_as(self.args[0], self.args[1]):
+            return fun(*self.args, **self.kwargs, **self.static)
 
 
 class Step:
@@ -85,7 +91,7 @@ class Step:
     def trace(self, *args: Any, **kwargs: Any) -> Any:
         """As for `jax.jit`."""
         call = self.prepare(*args, **kwargs)
-        return call.jitted.trace(*call.args, **call.kwargs, **call.static)
+        return call.through(call.jitted.trace)
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
         """As for `jax.jit`."""

@@ -77,7 +77,7 @@ def batch_gradients(
             return loss if count == 1 else loss / count, (changed, aux)
 
         own = jax.tree.map(lambda x: x, params)  # new containers
-        (loss, (changed, aux)), grads = value_and_grad(loss_fn, policy, has_aux=True)(
+        (loss, (changed, aux)), grads = value_and_grad(loss_fn, policy, has_aux=True, memory=options.memory)(
             own, variables, part, rest, rng, weight, loss_scale=record.loss_scale
         )
         if any(map(operator.is_not, jax.tree.leaves(own), jax.tree.leaves(params))):

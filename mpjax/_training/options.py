@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mpjax._training.axes import Axes
+from mpjax._transform.storage.budget import Budget, as_budget
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,15 +18,21 @@ class Options:
         weight: What a part counts for; `None` for equal parts.
         axes: The named axes that the batch is spread over.
         separate: The named axes that hold separate models; `None` for all that there are.
+        donate: Whether the new state overwrites the old.
+        memory: The budget for each device.
     """
 
     parts: int
     weight: Callable[[Any], Any] | None
     axes: Axes
     separate: Axes | None
+    donate: bool = False
+    memory: Budget = dataclasses.field(default_factory=lambda: Budget("train_step"))
 
 
-def step_options(loss_fn: Any, accumulate: Any, weight: Any, axis_name: Any, separate: Any) -> Options:
+def step_options(
+    loss_fn: Any, accumulate: Any, weight: Any, axis_name: Any, separate: Any, donate: bool = False, memory: Any = None
+) -> Options:
     """Checks the arguments of `train_step`."""
     if not callable(loss_fn):
         raise TypeError(f"train_step: loss_fn must be a function, but got {type(loss_fn).__name__}.")
@@ -46,7 +53,14 @@ def step_options(loss_fn: Any, accumulate: Any, weight: Any, axis_name: Any, sep
     if both := [axis for axis in axes if axis in apart]:
         raise ValueError(f"train_step: {both[0]!r} is in both axis_name and separate. Name it in one.")
     all_apart = axis_name is not None and not axes and not apart
-    return Options(int(accumulate), weight if callable(weight) else None, axes, None if all_apart else apart)
+    return Options(
+        int(accumulate),
+        weight if callable(weight) else None,
+        axes,
+        None if all_apart else apart,
+        donate,
+        as_budget("train_step", memory),
+    )
 
 
 def _as_axes(names: Any) -> Axes:

@@ -14,6 +14,7 @@ from mpjax._training.direct import unguarded
 from mpjax._training.gradients import PARAMS, batch_gradients
 from mpjax._training.info import StepInfo
 from mpjax._training.inputs import check_params_form, fold
+from mpjax._training.memory import with_budget
 from mpjax._training.objects import put_objects, take_objects
 from mpjax._training.options import Options, step_options, unpack
 from mpjax._training.record import Record
@@ -31,6 +32,7 @@ def train_step(
     axis_name: Any = None,
     separate: Any = None,
     donate: bool = False,
+    memory: str | float | None = None,
 ) -> Any:
     """Builds a jitted mixed-precision step, `step(state, batch, *rest, rng=None, **kw) -> (state, info)`.
 
@@ -52,6 +54,9 @@ def train_step(
         axis_name: The `shard_map` or `pmap` axis, or axes, that the batch is spread over.
         separate: Other such axes, along which each device trains a model of its own. `axis_name=()` says so of all.
         donate: Whether to update the state in place, which invalidates the one passed in.
+        memory: A limit on the step's peak on each device: a size such as `"21GiB"`, a number of bytes, or a share of
+            the card such as `"80%"`. The step recomputes what costs least time, and its results do not change. By
+            default the limit is the card's.
 
     Example:
         >>> import jax.numpy as jnp, mpjax, optax
@@ -62,14 +67,14 @@ def train_step(
         >>> float(info.loss), bool(info.skipped), float(state.params["w"][0])
         (8.0, False, 0.5)
     """
-    options = step_options(loss_fn, accumulate, weight, axis_name, separate)
-    return _StateStep(loss_fn, options, _field_names(mutable), has_aux, donate)
+    options = step_options(loss_fn, accumulate, weight, axis_name, separate, donate, memory)
+    return _StateStep(loss_fn, options, _field_names(mutable), has_aux)
 
 
 class _StateStep(Step):
     """The step for a `TrainState`. It has the other methods of its jitted function too, such as `eval_shape`."""
 
-    def __init__(self, loss_fn: Any, options: Options, fields: tuple[str, ...], has_aux: bool, donate: bool) -> None:
+    def __init__(self, loss_fn: Any, options: Options, fields: tuple[str, ...], has_aux: bool) -> None:
         super().__init__(options)
         self._loss_fn, self._fields, self._has_aux = loss_fn, fields, has_aux
 
@@ -92,7 +97,7 @@ class _StateStep(Step):
         def step_with_objects(state: Any, values: Any, given: Any, rng: Any, *, definition: Any, settings: Any) -> Any:
             return self._run(state, _graphs().Graph(definition, values), given, rng, settings)
 
-        jit = functools.partial(jax.jit, donate_argnums=(0,) if donate else ())
+        jit = functools.partial(jax.jit, donate_argnums=(0,) if options.donate else ())
         self._jitted = jit(step, static_argnames="_settings")
         self._with_objects = jit(step_with_objects, static_argnames=("definition", "settings"))
 
@@ -141,6 +146,7 @@ class _StateStep(Step):
 
         values, totals = (graph.values, graph.totals(options.axes)) if graph else ({}, ())
         variables = own | values
+        options = with_budget(options, (state, values), state.params, getattr(state, "opt_state", None), given)
         result = batch_gradients(
             objective, options, record, state.params, variables, given[0], given[1], fold(rng, state.step), totals
         )

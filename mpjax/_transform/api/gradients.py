@@ -1,5 +1,6 @@
 """`value_and_grad` and `grad`."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +23,9 @@ from mpjax._transform.ir.subsets import pick, put
 from mpjax._transform.ops import scaling
 from mpjax._transform.pipeline import Plan
 from mpjax._transform.rules.loss.weighted_sum import AUXILIARY
+from mpjax._transform.storage.budget import Budget, as_budget
 from mpjax._transform.storage.schedule import scheduled_gradient
+from mpjax._transform.storage.sizes import Shares
 
 
 def value_and_grad(
@@ -31,6 +34,7 @@ def value_and_grad(
     *,
     argnums: Any = 0,
     has_aux: bool = False,
+    memory: str | float | Budget | None = None,
 ) -> Callable[..., Any]:
     """`jax.value_and_grad` in mixed precision, with fused attention and cross-entropy.
 
@@ -41,6 +45,8 @@ def value_and_grad(
             parameters, or of what an `nnx.DiffState` selects. Leaves that are not floating, as in an Equinox module,
             get `None`. With `Policy(param="bf16")`, weights stored in bfloat16 get float32 gradients.
         has_aux: Whether `fun` returns a pair.
+        memory: A limit on each device's peak, arguments and gradients included: a size such as `"21GiB"`, a number
+            of bytes, or a share of the card such as `"80%"`. Part of the forward pass is then computed again.
 
     Returns:
         A function of the same arguments and of `loss_scale=`, a `LossScale` or a number, which `"f16"` requires.
@@ -54,7 +60,7 @@ def value_and_grad(
         24.0 3.0 float32
     """
     check_callable("value_and_grad", fun)
-    settled = as_policy(policy)
+    settled, budget = as_policy(policy), as_budget("value_and_grad", memory)
 
     @wraps(fun)
     def differentiated(*args: Any, loss_scale: Any = None, **kwargs: Any) -> Any:
@@ -79,7 +85,13 @@ def value_and_grad(
 
         program = plan_call(pair, inputs, [""] * len(scales) + call.paths, settled, scheduled=True)
         warn_if_nothing_is_lowered(program.plan)
-        grads, results = program.apply(_gradients, inputs, tuple(wanted), count, bool(scales))
+        weights, data = pick(call.arrays, wanted), put(call.arrays, wanted, [None] * len(wanted))
+        limit = (
+            budget
+            if budget.resident or memory is None
+            else dataclasses.replace(budget, shares=Shares.of(weights, data))
+        )
+        grads, results = program.apply(_gradients, inputs, tuple(wanted), count, bool(scales), limit)
         loss, aux, changed = program.results.fill(results)[1]
         call.update(changed, training=True)
         return settled.cast_to_output((loss, aux) if has_aux else loss), as_gradients(grads)
@@ -87,7 +99,9 @@ def value_and_grad(
     return differentiated
 
 
-def _gradients(plan: Plan, inputs: Sequence[Any], wanted: Sequence[int], count: int, scaled: bool) -> tuple[Any, Any]:
+def _gradients(
+    plan: Plan, inputs: Sequence[Any], wanted: Sequence[int], count: int, scaled: bool, budget: Budget
+) -> tuple[Any, Any]:
     """The unscaled gradients and the results of a plan, whose inputs end in the scale, if any, and `count` arrays."""
     start = len(inputs) - count
     positions = [start + i for i in wanted]
@@ -96,12 +110,17 @@ def _gradients(plan: Plan, inputs: Sequence[Any], wanted: Sequence[int], count: 
         results = run_plan(plan, put(inputs, positions, arrays))
         return results[0], results
 
-    grads, results = scheduled_gradient(objective, pick(inputs, positions), plan.site.policy)
+    grads, results = scheduled_gradient(objective, pick(inputs, positions), plan.site.policy, budget)
     return [(x * (1 / inputs[start - 1])).astype(x.dtype) for x in grads] if scaled else grads, results
 
 
 def grad(
-    fun: Callable[..., Any], policy: Policy | str = "bf16", *, argnums: Any = 0, has_aux: bool = False
+    fun: Callable[..., Any],
+    policy: Policy | str = "bf16",
+    *,
+    argnums: Any = 0,
+    has_aux: bool = False,
+    memory: str | float | Budget | None = None,
 ) -> Callable[..., Any]:
     """`jax.grad` in mixed precision: `value_and_grad` without the loss. It returns `grads`, or `(grads, aux)`.
 
@@ -111,7 +130,7 @@ def grad(
         3.0
     """
     check_callable("grad", fun)
-    both = value_and_grad(fun, policy, argnums=argnums, has_aux=has_aux)
+    both = value_and_grad(fun, policy, argnums=argnums, has_aux=has_aux, memory=memory)
 
     @wraps(fun)
     def differentiated(*args: Any, **kwargs: Any) -> Any:

@@ -60,7 +60,7 @@ def flatten(closed: Any, *, hoist_constants: bool = True) -> Graph:
     steps = []
 
     def inline(eqn: Any) -> bool:
-        if not _is_plain_call(eqn):
+        if not is_plain_call(eqn):
             return False
         body, body_consts = open_jaxpr(eqn.params["jaxpr"])
         size, products, _ = contents(body)
@@ -109,7 +109,7 @@ def _with_fixed_shift(softmax: Jaxpr) -> Jaxpr:
     return softmax.replace(eqns=eqns)
 
 
-def _is_plain_call(eqn: Any) -> bool:
+def is_plain_call(eqn: Any) -> bool:
     """Whether `eqn` is a `jit` that places nothing, so that inlining it changes nothing."""
     if eqn.primitive.name != "jit" or eqn.params["compiler_options_kvs"]:
         return False

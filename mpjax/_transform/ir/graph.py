@@ -54,6 +54,10 @@ class Rewrite:
         """In the place of `step`, and by default on its operands."""
         return cls(apply, step.invars if invars is None else invars, step.outvars, step.source_info, step.ctx, detail)
 
+    def replace(self, **changes: Any) -> "Rewrite":
+        """A changed copy, as of an equation."""
+        return dataclasses.replace(self, **changes)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
@@ -188,6 +192,14 @@ def _in_order(steps: list[Step]) -> list[Step]:
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     """The atoms that are not literals."""
     return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def renamed(step: Step, names: dict[Var, Var], results: bool = False) -> Step:
+    """`step` on other operands, and if asked with other results."""
+    invars = [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in step.invars]
+    if not results and all(new is old for new, old in zip(invars, step.invars)):
+        return step
+    return step.replace(invars=invars, outvars=[names[var] for var in step.outvars] if results else step.outvars)
 
 
 def as_written(step: Step, args: Sequence[Any]) -> Sequence[Any]:

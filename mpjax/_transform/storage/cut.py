@@ -1,6 +1,8 @@
 """Chooses which forward values to save, as a minimum cut between what is costly to compute and what is needed."""
 
-from collections.abc import Sequence, Set
+import functools
+import math
+from collections.abc import Callable, Sequence, Set
 
 import numpy as np
 from jax.extend.core import Var
@@ -9,6 +11,7 @@ from scipy.sparse import csgraph, csr_array
 from mpjax._transform.analysis.streams import residual_sums
 from mpjax._transform.ir.graph import Graph, Step, variables
 from mpjax._transform.ir.primitives import FUSIBLE, is_elementwise, size
+from mpjax._transform.storage.sizes import whole_bytes
 
 _SOURCE, _SINK = 0, 1
 _UNCUTTABLE = 2**30
@@ -37,27 +40,41 @@ def choose_saved(
             invariant.update(var for var in step.outvars if size(var) <= max(map(size, operands)))
     free |= invariant
 
-    # Each value is an edge from its node 2i to 2i + 1, which costs its bytes to cut.
-    reached = graph.upstream(needed, lambda var: var not in free and graph.producer(var) in cheap)
-    node = {var: 2 * i for i, var in enumerate(reached, start=1)}
-    costs = np.array(
-        [0 if var in free else _bytes(var) * (_PACKED if var in packable else 1) for var in reached], dtype=float
-    )
-    costs = np.ceil(costs * min(1.0, _RESOLUTION / max(costs.sum(), 1.0)))
-    edges = {(node[var], node[var] + 1): cost for var, cost in zip(reached, costs) if cost}
-    edges.update({(node[var] + 1, _SINK): _UNCUTTABLE for var in needed})
-    for var in reached:
-        step = graph.producer(var)
-        if step is not None and step in cheap and var not in free:
-            edges.update({(node[operand] + 1, node[var]): _UNCUTTABLE for operand in variables(step.invars)})
-        else:
-            edges[_SOURCE, node[var]] = _UNCUTTABLE
-    late = _sink_side(edges, 2 * len(reached) + 2)
+    def keeping(var: Var) -> float:
+        return 0 if var in free else whole_bytes(var.aval) * (_PACKED if var in packable else 1)
 
-    used = graph.upstream(needed, lambda var: node[var] in late)
-    rebuilt = {graph.producer(var) for var in used if node[var] in late}
-    saved = [var for var in used if graph.producer(var) not in rebuilt and var not in graph.constants]
-    return saved, [step for step in graph.steps if step in rebuilt]
+    return minimum_cut(graph, needed, keeping, lambda step: 0 if step in cheap else None)
+
+
+def minimum_cut(
+    graph: Graph, needed: Sequence[Var], keeping: Callable[[Var], float], repeating: Callable[[Step], float | None]
+) -> tuple[list[Var], list[Step]]:
+    """The cheapest values to save and steps to repeat, for `needed`. A step whose cost is None is not repeated."""
+    keeping, repeating = functools.cache(keeping), functools.cache(repeating)
+
+    def can_rebuild(var: Var) -> bool:
+        return bool(keeping(var)) and (step := graph.producer(var)) is not None and repeating(step) is not None
+
+    # What lies behind the cut is there in the backward pass. A value is an edge from its step, or from the source,
+    # and a step is an edge from the source that only cuts if its operands are behind the cut too.
+    reached = graph.upstream(needed, can_rebuild)
+    steps = graph.producers(filter(can_rebuild, reached))
+    node = {item: i for i, item in enumerate([*reached, *steps], start=2)}
+    priced = {(_SOURCE, node[step]): repeating(step) or 0 for step in steps}
+    priced |= {(node[graph.producer(x)] if can_rebuild(x) else _SOURCE, node[x]): keeping(x) for x in reached}
+    scale = min(_RESOLUTION / max(sum(map(keeping, needed)), 1e-9), 2.0**10)
+    edges = {edge: min(math.ceil(cost * scale), _UNCUTTABLE) for edge, cost in priced.items() if cost}
+    edges |= {(node[var], _SINK): _UNCUTTABLE for var in needed}
+    edges |= {(node[var], node[step]): _UNCUTTABLE for step in steps for var in variables(step.invars)}
+    late = _sink_side(edges, len(node) + 2)
+
+    def is_rebuilt(var: Var) -> bool:
+        return can_rebuild(var) and node[graph.producer(var)] in late
+
+    used = graph.upstream(needed, is_rebuilt)
+    rebuilt = graph.producers(filter(is_rebuilt, used))
+    made = {var for step in rebuilt for var in step.outvars}
+    return [var for var in used if var not in made and var not in graph.constants], rebuilt
 
 
 def _cheap_steps(graph: Graph) -> set[Step]:
@@ -76,11 +93,7 @@ def _cheap_steps(graph: Graph) -> set[Step]:
     return cheap
 
 
-def _bytes(var: Var) -> int:
-    return size(var) * getattr(getattr(var.aval, "dtype", None), "itemsize", 4)
-
-
-def _sink_side(edges: dict[tuple[int, int], float], nodes: int) -> set[int]:
+def _sink_side(edges: dict[tuple[int, int], int], nodes: int) -> set[int]:
     """The nodes behind the minimum cut that is nearest the sink, which recomputes least."""
     if not edges:
         return set()

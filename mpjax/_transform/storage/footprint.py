@@ -1,0 +1,212 @@
+"""Foresees the memory of a program, by following XLA's choices of what to fuse, to share and to overwrite."""
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.core import Var, jaxprs_in_params
+
+from mpjax._transform.ir import nested
+from mpjax._transform.ir.graph import Graph, Step
+from mpjax._transform.ir.loop import Loop
+from mpjax._transform.ir.primitives import ANNOTATIONS, FUSIBLE
+
+BytesOf = Callable[[Any], int]
+
+# The result is the operand's own memory.
+_VIEWS = ANNOTATIONS | {"half_cotangent", "reshape", "squeeze", "stop_gradient"}
+# Computed inside whichever kernel reads the result.
+INLINE = (
+    FUSIBLE
+    | _VIEWS
+    | {"bitcast_convert_type", "epilogue_bias", "gather", "plus_wide", "shift_left", "shift_right_arithmetic"}
+    | {"random_bits", "random_unwrap", "random_wrap", "shift_right_logical"}
+)
+_REDUCTIONS = ("argm", "reduce_")
+_OVERWRITING = ("dynamic_update_slice", "scatter", "product_update", "rewrite")
+_CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2")
+# XLA stops fusing a chain that reads this many arrays.
+_MAX_OPERANDS = 24
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    """A block of memory, and the first and last kernels that touch it.
+
+    Attributes:
+        spare: Buffers that its kernel reads element for element, and may overwrite if nothing else needs them.
+    """
+
+    nbytes: int
+    born: int
+    last: int
+    spare: Sequence["Buffer"] = ()
+
+
+@dataclasses.dataclass(eq=False)
+class _Value:
+    """An array that either has a buffer, or is computed from `reads` by each kernel that needs it."""
+
+    nbytes: int
+    time: int
+    reads: Sequence[Buffer]
+    buffer: Buffer | None = None
+
+
+class Footprint(NamedTuple):
+    """The buffers of a program, other than its arguments.
+
+    Attributes:
+        buffers: All of them.
+        results: Those of the outputs.
+        times: When each of the program's own steps begins.
+    """
+
+    buffers: list[Buffer]
+    results: list[Buffer | None]
+    times: list[int]
+
+
+def footprint(graph: Graph, bytes_of: BytesOf) -> Footprint:
+    """The buffers that `graph` needs. `bytes_of` gives the size of a type on one device."""
+    walk, times = _Walk(bytes_of), list[int]()
+    outputs = walk.run(graph, [walk.given(var) for var in graph.inputs], times)
+    results = [walk.store(value) for value in outputs]
+    for buffer in results:
+        buffer.last = walk.now + 1
+    for buffer in walk.buffers:
+        dead = (x for x in buffer.spare if x.last == buffer.born > x.born >= 0 and x.nbytes == buffer.nbytes)
+        if overwritten := next(dead, None):
+            overwritten.last -= 1
+    return Footprint(walk.buffers, [buffer if buffer.born >= 0 else None for buffer in results], times)
+
+
+def busiest(buffers: Sequence[Buffer]) -> tuple[int, int]:
+    """The most bytes that are in use at once, and when."""
+    changes = sorted(x for b in buffers for x in ((b.born, b.nbytes), (b.last + 1, -b.nbytes)))
+    totals = itertools.accumulate(change for _, change in changes)
+    return max(zip(totals, (time for time, _ in changes)), key=lambda pair: pair[0], default=(0, 0))
+
+
+def outside_results(buffers: Sequence[Buffer], results: Sequence[tuple[int, int]]) -> list[Buffer]:
+    """The buffers that cannot borrow the memory of a result, given as its size and the time when it is written."""
+    slots = sorted(((nbytes, [(born, 2**62)]) for nbytes, born in results), key=lambda slot: slot[0])
+    sizes, left = [nbytes for nbytes, _ in slots], []
+    for buffer in sorted(buffers, key=lambda buffer: -buffer.nbytes):
+        # A small buffer is not worth the search.
+        start = bisect.bisect_left(sizes, buffer.nbytes) if sizes and 64 * buffer.nbytes > sizes[-1] else len(sizes)
+        for _, taken in slots[start:]:
+            if all(buffer.last < first or last < buffer.born for first, last in taken):
+                taken.append((buffer.born, buffer.last))
+                break
+        else:
+            left.append(buffer)
+    return left
+
+
+class _Walk:
+    def __init__(self, bytes_of: BytesOf) -> None:
+        self.bytes_of, self.now, self.buffers = bytes_of, 0, list[Buffer]()
+        self._casts: dict[tuple[_Value, Any], _Value] = {}
+
+    def given(self, var: Any) -> _Value:
+        """A value whose memory someone else accounts for."""
+        nbytes = self.bytes_of(var.aval)
+        return _Value(nbytes, -1, (), Buffer(nbytes, -1, -1))
+
+    def store(self, value: _Value) -> Buffer:
+        """Gives a value a buffer, as of the time when it was defined."""
+        if value.buffer is None:
+            value.buffer = Buffer(value.nbytes, value.time, value.time, value.reads)
+            self.buffers.append(value.buffer)
+            for read in value.reads:
+                read.last = max(read.last, value.time)
+        return value.buffer
+
+    def run(self, graph: Graph, args: Sequence[_Value], times: list[int] | None = None) -> list[_Value]:
+        values = {var: self.given(var) for var in graph.constants} | dict(zip(graph.inputs, args, strict=True))
+
+        def read(atom: Any) -> _Value:
+            return values[atom] if isinstance(atom, Var) else _Value(0, self.now, ())
+
+        for step in graph.steps:
+            self.now += 1
+            if times is not None:
+                times.append(self.now)
+            values.update(zip(step.outvars, self._step(graph, step, [*map(read, step.invars)]), strict=True))
+        return [*map(read, graph.outputs)]
+
+    def _step(self, graph: Graph, step: Step, operands: list[_Value]) -> list[_Value]:
+        name = step.primitive.name
+        if name == "optimization_barrier":
+            return self._fenced(operands)
+        if name in _VIEWS:
+            return operands[:1]
+        if name in _CALLS:
+            is_fenced = name == "remat2" and step.params["differentiated"] and step.params["prevent_cse"]
+            return self.run(nested.bodies(step)[0].graph, self._fenced(operands) if is_fenced else operands)
+        if name == "convert_element_type":
+            return [self._cast(step, operands[0])]
+        if name in INLINE:
+            results = [self._inline(var, operands) for var in step.outvars]
+            for var, value in zip(step.outvars, results):
+                is_smaller = sum(b.nbytes for b in value.reads) > 1.1 * value.nbytes
+                if len(value.reads) > _MAX_OPERANDS or (is_smaller and len(graph.consumers(var)) > 1):
+                    self.store(value)
+            return results
+        if name.startswith("scatter"):
+            reads = [self.store(operands[0]), *_reads(operands[1:])]
+        else:
+            reads = _reads(operands) if name.startswith(_REDUCTIONS) else [*map(self.store, operands)]
+        spare = reads[:1] if name.startswith(_OVERWRITING) else ()
+        if name in ("scan", "loop"):
+            loop = step if isinstance(step, Loop) else Loop.of_scan(step)
+            spare = reads[loop.fixed : loop.fixed + loop.carried]
+            self._scratch(self._round(loop))
+        elif bodies := list(jaxprs_in_params(step.params)):
+            self._scratch(max(self._inside(nested.graph_of(body)) for body in bodies))
+        for buffer in reads:
+            buffer.last = self.now
+        results = [_Value(self.bytes_of(var.aval), self.now, ()) for var in step.outvars]
+        for value in results:
+            self.store(value).spare = spare
+        return results
+
+    def _fenced(self, operands: Sequence[_Value]) -> list[_Value]:
+        """The same buffers under new names, so that nothing computed from them is shared with earlier work."""
+        return [_Value(value.nbytes, self.now, (), self.store(value)) for value in operands]
+
+    def _inline(self, var: Var, operands: Sequence[_Value]) -> _Value:
+        return _Value(self.bytes_of(var.aval), self.now, _reads(operands))
+
+    def _cast(self, step: Step, operand: _Value) -> _Value:
+        """XLA cancels a cast that undoes a widening, and does equal casts once."""
+        key = operand, step.outvars[0].aval.dtype
+        if key not in self._casts:
+            result = self._casts[key] = self._inline(step.outvars[0], [operand])
+            if result.nbytes > operand.nbytes:
+                self._casts[result, step.invars[0].aval.dtype] = operand
+        return self._casts[key]
+
+    def _scratch(self, nbytes: int) -> None:
+        self.buffers.append(Buffer(nbytes, self.now, self.now))
+
+    def _inside(self, graph: Graph) -> int:
+        found = footprint(graph, self.bytes_of)
+        return busiest([buffer for buffer in found.buffers if buffer not in found.results])[0]
+
+    def _round(self, loop: Loop) -> int:
+        """What one round needs. A slice is copied only for a kernel that cannot read it in place."""
+        walk, whole = _Walk(self.bytes_of), loop.fixed + loop.carried
+        args = [walk.given(var) for var in loop.body.inputs]
+        args[whole:] = [_Value(value.nbytes, 0, [walk.store(value)]) for value in args[whole:]]
+        for value in walk.run(loop.body, args)[loop.carried :]:
+            for buffer in _reads([value]):
+                buffer.last = max(buffer.last, value.time)
+        return busiest(walk.buffers)[0]
+
+
+def _reads(values: Sequence[_Value]) -> list[Buffer]:
+    return list(dict.fromkeys(b for value in values for b in ([value.buffer] if value.buffer else value.reads)))
