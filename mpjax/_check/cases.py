@@ -77,9 +77,11 @@ def fp8(magnitude: float = 1.0) -> Case:
 
 
 def experts(policy: str) -> Case:
-    """`jax.lax.ragged_dot`."""
-    program = functools.partial(programs.experts_program, 2048, 128, 16)
-    return Case("experts (ragged_dot)", policy, program, evidence.products("matmul", 6))
+    """`jax.lax.ragged_dot`, which XLA would compute for every row in every group."""
+    rows, width, groups = 2048, 128, 16
+    program = functools.partial(programs.experts_program, rows, width, groups)
+    tiled = evidence.nothing_as_large_as("XLA's dense form", groups * rows * width)
+    return Case("experts (ragged_dot)", policy, program, evidence.all_of(evidence.products("matmul", 6), tiled))
 
 
 def convolution(name: str, policy: str) -> Case:

@@ -75,6 +75,16 @@ def nothing_as_large_as(name: str, elements: int) -> Reader:
     return read
 
 
+def all_of(*readers: Reader) -> Reader:
+    """What each of `readers` looks for."""
+
+    def read(program: Compiled) -> Evidence:
+        found, are_right = zip(*(reader(program) for reader in readers))
+        return Evidence("; ".join(found), all(are_right))
+
+    return read
+
+
 def _operand_types(text: str, kind: str) -> list[str]:
     """The type of the first operand of each product, whether XLA emits it or calls a library."""
     types = dict(re.findall(r"%(\S+) = (\w+)\[", text))

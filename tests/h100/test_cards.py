@@ -5,6 +5,7 @@ import functools
 import jax
 import pytest
 
+import mpjax
 from benchmarks.steps import cards, h100
 from mpjax._check import cases, compare, machine
 from mpjax._transform.ops.target import Target
@@ -48,6 +49,13 @@ def test_the_kernel_is_in_the_compiled_program(card, case):
 )
 def test_the_kernel_is_missed_in_a_program_without_mpjax(case):
     assert not found(case._replace(results=lambda loss, _, *args: cases.gradients(loss, None, *args)), "h100").is_right
+
+
+def test_experts_in_half_that_are_not_tiled_are_missed():
+    def cast(loss, _, arrays, sizes):
+        return cases.gradients(loss, None, mpjax.to(arrays, "bf16"), sizes)
+
+    assert not found(cases.experts("bf16")._replace(results=cast), "h100").is_right
 
 
 @pytest.mark.parametrize(
