@@ -42,7 +42,8 @@ def test_all_three_passes_run_in_fp8(flags):
 
 @pytest.mark.parametrize(("rows", "width"), [(64, 128), (8192, 2001)])
 def test_small_or_unaligned_matmuls_run_in_bf16_under_fp8(rows, width):
-    plan = fp8_plan(rows, width)
+    with pytest.warns(UserWarning, match="none of this function's products in FP8"):
+        plan = fp8_plan(rows, width)
     assert plan.flops("matmul bf16") == plan.flops("matmul") > 0
 
 
