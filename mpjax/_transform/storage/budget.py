@@ -21,7 +21,7 @@ from mpjax._transform.storage.sizes import Shares, size_text
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:(%)|(?:([kmgt])(i)?)?(?:b|bytes?)?)")
 # XLA's buffers do not pack perfectly, and its kernels take scratch space.
-_SLACK = 1.08
+_SLACK = 1.04
 # The range of prices of a kept byte, in the time of moving one byte.
 _CHEAPEST, _DEAREST = 0.25, 1024.0
 _BISECTIONS = 11

@@ -24,7 +24,7 @@ INLINE = (
     | {"bitcast_convert_type", "epilogue_bias", "gather", "plus_wide", "shift_left", "shift_right_arithmetic"}
     | {"random_bits", "random_unwrap", "random_wrap", "shift_right_logical"}
 )
-_REDUCTIONS = ("argm", "reduce_")
+_REDUCTIONS = ("argm", "reduce")
 _OVERWRITING = ("dynamic_update_slice", "scatter", "product_update", "rewrite")
 _CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2")
 # XLA stops fusing a chain that reads this many arrays.
@@ -69,9 +69,16 @@ class Footprint(NamedTuple):
     times: list[int]
 
 
-def footprint(graph: Graph, bytes_of: BytesOf) -> Footprint:
-    """The buffers that `graph` needs. `bytes_of` gives the size of a type on one device."""
-    walk, times = _Walk(bytes_of), list[int]()
+def footprint(graph: Graph, bytes_of: BytesOf, fuses_all: bool = False) -> Footprint:
+    """The buffers that `graph` needs.
+
+    Args:
+        graph: The program.
+        bytes_of: The size of a type on one device.
+        fuses_all: Whether the readers of an elementwise value share a kernel, as in an optimizer's update. Otherwise
+            a value with several readers is stored if it is smaller than what it is computed from.
+    """
+    walk, times = _Walk(bytes_of, fuses_all), list[int]()
     outputs = walk.run(graph, [walk.given(var) for var in graph.inputs], times)
     results = [walk.store(value) for value in outputs]
     for buffer in results:
@@ -107,7 +114,8 @@ def outside_results(buffers: Sequence[Buffer], results: Sequence[tuple[int, int]
 
 
 class _Walk:
-    def __init__(self, bytes_of: BytesOf) -> None:
+    def __init__(self, bytes_of: BytesOf, fuses_all: bool = False) -> None:
+        self._fuses_all = fuses_all
         self.bytes_of, self.now, self.buffers = bytes_of, 0, list[Buffer]()
         self._casts: dict[tuple[_Value, Any], _Value] = {}
 
@@ -151,7 +159,7 @@ class _Walk:
             return [self._cast(step, operands[0])]
         if name in INLINE:
             results = [self._inline(var, operands) for var in step.outvars]
-            for var, value in zip(step.outvars, results):
+            for var, value in () if self._fuses_all else zip(step.outvars, results):
                 is_smaller = sum(b.nbytes for b in value.reads) > 1.1 * value.nbytes
                 if len(value.reads) > _MAX_OPERANDS or (is_smaller and len(graph.consumers(var)) > 1):
                     self.store(value)

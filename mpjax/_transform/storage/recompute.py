@@ -15,6 +15,7 @@ from jax.extend.core import Var
 from mpjax._base.internals import has_side_effects
 from mpjax._transform.ir.graph import Atom, Graph, Rewrite, Step, renamed, variables
 from mpjax._transform.ir.loop import Loop
+from mpjax._transform.ir.primitives import is_elementwise
 from mpjax._transform.storage import costs
 from mpjax._transform.storage.cut import minimum_cut
 from mpjax._transform.storage.footprint import INLINE, BytesOf
@@ -25,6 +26,8 @@ _BARRIER = "optimization_barrier"
 # Memory is this much dearer at the start of a pass than at its end. As the price rises, equal layers then give way
 # one at a time, and first those whose values are kept longest.
 _TILT = 0.25
+# A value this much smaller than the largest, such as a norm's statistics, is always kept.
+_NEGLIGIBLE = 1 / 256
 
 
 class Passes(NamedTuple):
@@ -51,13 +54,12 @@ def recomputing(passes: Passes, price: float, walls: Set[Var], bytes_of: BytesOf
     graph, needed = passes.graph, passes.needs()
     forward = Graph(graph.inputs, passes.forward, needed, graph.constants)
     again = _choose(forward, {*graph.inputs, *graph.returned}, walls, price, bytes_of)
-    backward, kept = _interleaved(again, passes.backward) if again else (passes.backward, [])
+    backward, outputs = _interleaved(again, dataclasses.replace(graph, steps=passes.backward))
     # XLA could otherwise put off any part of the forward pass, and keep its operands meanwhile.
-    kept = [var for var in dict.fromkeys([*kept, *needed]) if forward.producer(var)]
-    kept = list(filter(set(_operands(backward)).__contains__, kept))
+    kept = [var for var in _operands(backward) if forward.producer(var)]
     fence, names = _fence(kept if again or added else [], passes.backward[0])
     steps = [*passes.forward, *fence, *(renamed(step, names) for step in backward)]
-    result = dataclasses.replace(graph, steps=steps).pruned()
+    result = dataclasses.replace(graph, steps=steps, outputs=outputs).pruned()
     return dataclasses.replace(result, steps=_joined_barriers(result.steps)), [*added, *again]
 
 
@@ -111,8 +113,10 @@ def _choose(graph: Graph, free: Set[Var], walls: Set[Var], price: float, bytes_o
         if step.primitive.name == _BARRIER:
             late[step] = late.get(graph.producer(step.invars[0]), 0.0)
 
+    negligible = _NEGLIGIBLE * max((bytes_of(atom.aval) for atom in graph.outputs), default=0)
+
     def keeping(var: Var) -> float:
-        is_free = var in free or var in graph.constants
+        is_free = var in free or var in graph.constants or bytes_of(var.aval) < negligible
         return 0.0 if is_free else price * bytes_of(var.aval) * (1 + _TILT * (1 - late.get(graph.producer(var), 0.0)))
 
     def repeating(step: Step) -> float | None:
@@ -124,26 +128,26 @@ def _choose(graph: Graph, free: Set[Var], walls: Set[Var], price: float, bytes_o
     return minimum_cut(graph, variables(graph.outputs), keeping, repeating)[1]
 
 
-def _interleaved(again: Sequence[Step], backward: Sequence[Step]) -> tuple[list[Step], list[Var]]:
-    """The backward pass with each connected group of `again` just before its first use, and what the groups read."""
-    repeated, own = Graph([], again, [], {}), Graph([], backward, [], {})
-    steps, names, read, since = list[Step](), dict[Var, Var](), list[Var](), 0
-    for i, step in enumerate(backward):
+def _interleaved(again: Sequence[Step], backward: Graph) -> tuple[list[Step], list[Atom]]:
+    """The backward pass with each connected group of `again` just before its first use, and its outputs."""
+    repeated, steps, names, since = Graph([], again, [], {}), list[Step](), dict[Var, Var](), 0
+    for i, step in enumerate(backward.steps):
         for var in variables(step.invars):
             if repeated.producer(var) and var not in names:
                 group = _group(repeated, var)
                 operands = [x for x in _operands(group) if not repeated.producer(x)]
-                # The barrier ties the group to the latest cotangents, so that XLA can neither run it early nor merge
-                # it with the forward pass.
-                recent = _recent_results(own, backward[since:i])
+                # One barrier over its operands and the latest gradients makes XLA finish those first, and keeps it
+                # from merging the group with the forward pass. What follows from the gradients inline moves behind it.
+                recent, inline = _recent_results(backward, backward.steps[since:i])
                 fence, fenced = _fence([*operands, *(names.get(x, x) for x in recent)], step)
                 names.update({x: fenced[names.get(x, x)] for x in recent})
-                names.update({x: Var(x.aval) for member in group for x in member.outvars})
+                names.update({x: Var(x.aval) for member in [*group, *inline] for x in member.outvars})
                 inside = {x: fenced[x] for x in operands} | {x: names[x] for s in group for x in s.outvars}
                 steps += [*fence, *(renamed(member, inside, results=True) for member in group)]
-                read, since = [*read, *operands], i
+                steps += [renamed(member, names, results=True) for member in inline]
+                since = i
         steps.append(renamed(step, names))
-    return steps, read
+    return steps, [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in backward.outputs]
 
 
 def _group(graph: Graph, var: Var) -> list[Step]:
@@ -157,21 +161,25 @@ def _group(graph: Graph, var: Var) -> list[Step]:
     return graph.producers(var for step in found for var in step.outvars)
 
 
-def _recent_results(graph: Graph, steps: Sequence[Step]) -> list[Var]:
-    """The arrays that `steps` leave in memory for later ones, or as gradients."""
+def _recent_results(graph: Graph, steps: Sequence[Step]) -> tuple[list[Var], list[Step]]:
+    """The arrays that `steps` leave in memory for later, and the steps from those that need no memory."""
     among = set(steps)
-    left = [
-        x for step in steps for x in step.outvars if not (readers := graph.consumers(x)) or readers[-1] not in among
-    ]
+    results = (var for step in steps for var in step.outvars)
+    left = [var for var in results if var in graph.returned or not among.issuperset(graph.consumers(var))]
 
     def is_inline(var: Var) -> bool:
         # A matmul writes its result transposed at no cost.
-        turn = graph.producer(var, "transpose")
+        turn, step = graph.producer(var, "transpose"), graph.producer(var)
         is_turned = turn and graph.producer(turn.invars[0], "rounded_dot_general")
-        return graph.producer(var, *INLINE) in among and not is_turned
+        return step in among and _is_inline(step) and not is_turned
 
-    found = graph.upstream(left, is_inline)
-    return [var for var in found if graph.producer(var) in among and not is_inline(var) and _is_array(var)]
+    found = [var for var in graph.upstream(left, is_inline) if graph.producer(var) in among]
+    stored = [var for var in found if not is_inline(var) and _is_array(var)]
+    return stored, graph.producers(filter(is_inline, found))
+
+
+def _is_inline(step: Step) -> bool:
+    return step.primitive.name in INLINE or is_elementwise(step)
 
 
 def _is_array(var: Var) -> bool:
