@@ -8,23 +8,25 @@ import math
 import numbers
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
 
 from mpjax._transform.ir.graph import Graph
+from mpjax._transform.ir.loop import Loop
 from mpjax._transform.storage import costs
-from mpjax._transform.storage.footprint import busiest, footprint, outside_results
+from mpjax._transform.storage.footprint import INLINE, busiest, footprint, outside_results
 from mpjax._transform.storage.recompute import Passes, narrow_points, recomputing
 from mpjax._transform.storage.sizes import Shares, size_text
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:(%)|(?:([kmgt])(i)?)?(?:b|bytes?)?)")
 # XLA's buffers do not pack perfectly, and its kernels take scratch space.
 _SLACK = 1.04
-# The range of prices of a kept byte, in the time of moving one byte.
-_CHEAPEST, _DEAREST = 0.25, 1024.0
-_BISECTIONS = 11
+# Prices of a kept byte, in the time of moving one. At the usual one, most matmuls are worth repeating. At a higher
+# one a whole loss or scan is, whose own work may then set the peak.
+_CHEAPEST, _USUAL, _OTHERS = 0.25, 48.0, (12.0, 192.0, 1024.0)
+_BISECTIONS, _SPARINGS = 10, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,12 +100,18 @@ class Fit(NamedTuple):
         parts: Its peak on one device, by kind.
         time: What recomputing adds, in the units of `costs.time_of`.
         flops: What it adds in matmuls and convolutions.
+        price: The price of a byte at which it was found.
+        walls: The values that it was made to keep.
+        added: The steps that it repeats.
     """
 
     graph: Graph
     parts: dict[str, int]
     time: float = 0.0
     flops: float = 0.0
+    price: float = 0.0
+    walls: Set[Any] = frozenset()
+    added: Sequence[Any] = ()
 
     @property
     def peak(self) -> int:
@@ -136,9 +144,15 @@ class Search:
         budget, limit = self.budget, self.budget.limit
         if limit is None or self.fastest.peak <= limit:
             return self.fastest
-        starts = [(fit, walls) for fit, walls in self._leanest if fit.peak <= limit][:2]
-        least = min([self.fastest, *(fit for fit, _ in self._leanest)], key=lambda fit: fit.peak)
-        found = min((self._bisect(*start, limit) for start in starts), key=lambda fit: fit.time, default=least)
+        starts = sorted((fit for fit in self._lean if fit.peak <= limit), key=lambda fit: fit.time)
+        starts = list({fit.walls: fit for fit in reversed(starts)}.values())
+        least = min([self.fastest, *self._lean], key=lambda fit: fit.peak)
+        found = min(
+            (self._bisect(fit, limit) for fit in sorted(starts, key=lambda fit: fit.peak)[:3]),
+            key=lambda fit: fit.time,
+            default=least,
+        )
+        found = self._sparing(found, limit) if starts else found
         advice = f"{', '.join(budget.advice[:-1])}, or {budget.advice[-1]} the model"
         if not starts and not budget.is_default:
             parts = ", ".join(f"{kind} {size_text(nbytes)}" for kind, nbytes in least.parts.items() if nbytes)
@@ -157,10 +171,11 @@ class Search:
 
     def curve(self) -> list[Fit]:
         """Programs of which none is both leaner and faster than another, the fastest first."""
-        prices = [_CHEAPEST * 1.5**i for i in range(int(math.log(_DEAREST / _CHEAPEST, 1.5)) + 1)]
-        tried = [self._at(price, walls) for _, walls in self._leanest[:1] for price in prices]
+        leanest = min(self._lean, key=lambda fit: fit.peak, default=self.fastest)
+        peaks = [leanest.peak + (self.fastest.peak - leanest.peak) * i // 6 for i in range(6)] if self._lean else []
+        tried = [self._sparing(self._bisect(leanest, peak), peak) for peak in peaks]
         front = [self.fastest]
-        for fit in sorted([*tried, self.chosen, *(fit for fit, _ in self._leanest)], key=lambda f: (f.time, f.peak)):
+        for fit in sorted([*tried, self.chosen, *self._lean], key=lambda f: (f.time, f.peak)):
             if fit.peak < front[-1].peak:
                 front.append(fit)
         return front
@@ -173,28 +188,37 @@ class Search:
         return next((i for i, step in enumerate(graph.steps) if self._seed in step.outvars), len(graph.steps))
 
     @functools.cached_property
-    def _leanest(self) -> list[tuple[Fit, set[Any]]]:
-        """For several ways to cut the forward pass into stretches, the leanest program. The leanest of all is first."""
+    def _lean(self) -> list[Fit]:
+        """Programs that recompute nearly all, for several ways to cut the forward pass into stretches."""
         if not self._passes.backward:
             return []
-        walls_of, found = narrow_points(self._passes, self.budget.shares.bytes_of), list[tuple[Fit, set[Any]]]()
-        products, stretches = sum(bool(costs.arithmetic(step)) for step in self._passes.forward), 1.0
-        while stretches <= max(products, 1):
-            if (walls := walls_of(stretches)) not in [known for _, known in found]:
-                found.append((self._at(_DEAREST, walls), walls))
-            stretches *= 1.4
-        return sorted(found, key=lambda pair: pair[0].peak)
+        walls = narrow_points(self._passes, self.budget.shares.bytes_of)
+        products = sum(bool(costs.arithmetic(step)) for step in self._passes.forward)
+        counts = [1.4**i for i in range(int(math.log(max(products, 1), 1.4)) + 1)]
+        fits = sorted((self._at(_USUAL, cut) for cut in dict.fromkeys(map(walls, counts))), key=lambda fit: fit.peak)
+        return [*fits, *(self._at(price, fit.walls) for fit in fits[:2] for price in _OTHERS)]
 
-    def _bisect(self, best: Fit, walls: set[Any], limit: int) -> Fit:
-        low, high = _CHEAPEST, _DEAREST
+    def _bisect(self, best: Fit, limit: int) -> Fit:
+        """The program with the walls of `best` at the lowest price that is within the limit."""
+        low, high = _CHEAPEST, best.price
         for _ in range(_BISECTIONS):
-            fit = self._at(price := math.sqrt(low * high), walls)
+            fit = self._at(price := math.sqrt(low * high), best.walls)
             low, high, best = (low, price, fit) if fit.peak <= limit else (price, high, best)
         return best
 
-    def _at(self, price: float, walls: set[Any]) -> Fit:
+    def _sparing(self, best: Fit, limit: int) -> Fit:
+        """Spends what is left of the limit on keeping single results. In a scan, all layers give way at one price."""
+        steps = [step for loop in best.added if isinstance(loop, Loop) for step in loop.body.steps]
+        steps = [step for step in steps if step.primitive.name not in INLINE and step.outvars]
+        for step in sorted(steps, key=costs.time_of, reverse=True)[:_SPARINGS]:
+            fit = self._at(best.price, frozenset([*best.walls, *step.outvars]))
+            best = fit if fit.peak <= limit and fit.time < best.time else best
+        return best
+
+    def _at(self, price: float, walls: Set[Any]) -> Fit:
         graph, added = recomputing(self._passes, price, walls, self.budget.shares.bytes_of)
-        return Fit(graph, self._measure(graph), sum(map(costs.time_of, added)), sum(map(costs.arithmetic, added)))
+        time, flops = sum(map(costs.time_of, added)), sum(map(costs.arithmetic, added))
+        return Fit(graph, self._measure(graph), time, flops, price, walls, added)
 
     def _measure(self, graph: Graph) -> dict[str, int]:
         budget = self.budget

@@ -11,7 +11,7 @@ from jax.extend.core import Var, jaxprs_in_params
 from mpjax._transform.ir import nested
 from mpjax._transform.ir.graph import Graph, Step
 from mpjax._transform.ir.loop import Loop
-from mpjax._transform.ir.primitives import ANNOTATIONS, FUSIBLE
+from mpjax._transform.ir.primitives import ANNOTATIONS, FUSIBLE, is_product, size
 
 BytesOf = Callable[[Any], int]
 
@@ -24,7 +24,6 @@ INLINE = (
     | {"bitcast_convert_type", "epilogue_bias", "gather", "plus_wide", "shift_left", "shift_right_arithmetic"}
     | {"random_bits", "random_unwrap", "random_wrap", "shift_right_logical"}
 )
-_REDUCTIONS = ("argm", "reduce")
 _OVERWRITING = ("dynamic_update_slice", "scatter", "product_update", "rewrite")
 _CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2")
 # XLA stops fusing a chain that reads this many arrays.
@@ -167,7 +166,7 @@ class _Walk:
         if name.startswith("scatter"):
             reads = [self.store(operands[0]), *_reads(operands[1:])]
         else:
-            reads = _reads(operands) if name.startswith(_REDUCTIONS) else [*map(self.store, operands)]
+            reads = _reads(operands) if _is_reduction(step) else [*map(self.store, operands)]
         spare = reads[:1] if name.startswith(_OVERWRITING) else ()
         if name in ("scan", "loop"):
             loop = step if isinstance(step, Loop) else Loop.of_scan(step)
@@ -214,6 +213,13 @@ class _Walk:
             for buffer in _reads([value]):
                 buffer.last = max(buffer.last, value.time)
         return busiest(walk.buffers)[0]
+
+
+def _is_reduction(step: Step) -> bool:
+    """Whether a kernel reduces its operands as it reads them, so that they can be computed inside it."""
+    shrinks = 32 * sum(map(size, step.outvars)) <= sum(map(size, step.invars))
+    is_plain = not is_product(step) and not isinstance(step, Loop) and not nested.bodies(step)
+    return step.primitive.name.startswith(("argm", "reduce")) or (shrinks and is_plain)
 
 
 def _reads(values: Sequence[_Value]) -> list[Buffer]:

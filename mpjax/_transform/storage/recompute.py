@@ -50,7 +50,7 @@ class Passes(NamedTuple):
 
 def recomputing(passes: Passes, price: float, walls: Set[Var], bytes_of: BytesOf) -> tuple[Graph, list[Step]]:
     """The gradient when a byte is worth `price` in time and `walls` are always kept, and the steps that it adds."""
-    passes, added = _within_loops(passes, price, bytes_of)
+    passes, added = _within_loops(passes, price, walls, bytes_of)
     graph, needed = passes.graph, passes.needs()
     forward = Graph(graph.inputs, passes.forward, needed, graph.constants)
     again = _choose(forward, {*graph.inputs, *graph.returned}, walls, price, bytes_of)
@@ -63,7 +63,7 @@ def recomputing(passes: Passes, price: float, walls: Set[Var], bytes_of: BytesOf
     return dataclasses.replace(result, steps=_joined_barriers(result.steps)), [*added, *again]
 
 
-def narrow_points(passes: Passes, bytes_of: BytesOf) -> Callable[[float], set[Var]]:
+def narrow_points(passes: Passes, bytes_of: BytesOf) -> Callable[[float], frozenset[Var]]:
     """A function from a number of stretches to the values that pass between them, as the stream does between layers.
 
     Keeping those stops one recomputation from reaching back through the whole network.
@@ -84,13 +84,13 @@ def narrow_points(passes: Passes, bytes_of: BytesOf) -> Callable[[float], set[Va
     # Of equally narrow points, the best follows the costliest product, which then never runs again.
     order = sorted(position.values(), key=lambda i: (round(crossing[i] / unit / 8), -worth[i + 1], crossing[i]))
 
-    def walls(stretches: float) -> set[Var]:
+    def walls(stretches: float) -> frozenset[Var]:
         chosen: list[int] = []
         for i in order:
             marks = (0, saved[-1], *(saved[j + 1] for j in chosen))
             if all(abs(saved[i + 1] - mark) >= 0.7 * saved[-1] / stretches for mark in marks):
                 chosen.append(i)
-        return {var for var, (first, last) in spans.items() if any(first <= i < last for i in chosen)}
+        return frozenset(var for var, (first, last) in spans.items() if any(first <= i < last for i in chosen))
 
     return walls
 
@@ -186,7 +186,7 @@ def _is_array(var: Var) -> bool:
     return isinstance(var.aval, jax.core.ShapedArray) and var.aval.dtype != jax.dtypes.float0
 
 
-def _within_loops(passes: Passes, price: float, bytes_of: BytesOf) -> tuple[Passes, list[Step]]:
+def _within_loops(passes: Passes, price: float, walls: Set[Var], bytes_of: BytesOf) -> tuple[Passes, list[Step]]:
     """Moves steps from the body of each forward scan into that of its backward scan, and says which."""
     forward, backward, added = list(passes.forward), list(passes.backward), []
     whole = Graph([], [*forward, *backward], passes.graph.outputs, {})
@@ -204,7 +204,7 @@ def _within_loops(passes: Passes, price: float, bytes_of: BytesOf) -> tuple[Pass
             links = [(x, result, sliced[x]) for x, result in first.stacked if x in sliced and isinstance(result, Var)]
             body = dataclasses.replace(first.body, steps=_cut_barriers(first.body.steps), outputs=[x[1] for x in links])
             free = {*body.inputs[: first.fixed], *(inner for _, inner in first.sliced)}
-            if again := _choose(body, free, set(), price, bytes_of):
+            if again := _choose(body, free, walls, price, bytes_of):
                 forward[forward.index(first)], backward[i] = _moved(first, second, links, again)
                 added.append(dataclasses.replace(first, body=Graph([], again, [], {})))
     return Passes(passes.graph, forward, backward), added
