@@ -20,7 +20,7 @@ from mpjax._training.loss_scale import LossScale
 from mpjax._training.memory import with_budget
 from mpjax._training.objects import put_objects, take_objects
 from mpjax._training.options import Options, step_options, unpack
-from mpjax._training.record import check_mark, new_record, place_like
+from mpjax._training.record import new_record, place_like
 from mpjax._training.storage import store
 from mpjax._training.update import guarded_update, with_loss, without_loss
 from mpjax._training.weights import check_master_weights
@@ -89,7 +89,6 @@ class Optimizer(nnx.Optimizer):
         """
         if getattr(self, "_inside_guard", False):
             return super().update(model, grads, **kwargs)
-        check_mark(value_of(self.mpjax.mark), self.mpjax.policy)
         objects, (named, settings) = Objects(model, self, []), split_settings(kwargs)
         grads = nnx.as_pure(nnx.state(grads, self.wrt) if _has_variables(grads) else grads)
         outcome, updates = _update(objects.values, grads, named, definition=objects.definition, settings=settings)
@@ -188,14 +187,12 @@ class _ModuleStep(Step):
                 f"mpjax.nnx.train_step: the second argument, a {type(optimizer).__name__}, has no policy. "
                 "Create it with mpjax.nnx.Optimizer(model, tx, wrt=nnx.Param, policy='bf16')."
             )
-        self._check_restored(value_of(optimizer.mpjax.mark), optimizer.mpjax.policy)
         rng, (named, settings) = keywords.pop("rng", None), split_settings(keywords)
         given, others = take_objects((batch, (rest, named)))
         objects = Objects(model, optimizer, others)
 
         def finish(results: Any) -> StepInfo:
             objects.update(results[0])
-            self._remember(value_of(optimizer.mpjax.mark))
             return results[1]
 
         static = {"definition": objects.definition, "settings": settings}
@@ -237,6 +234,7 @@ class _Stage:
 def _trained(graph: Graph) -> tuple[Any, dict[str, Any]]:
     """The graph's optimizer, and the weights that it trains."""
     model, optimizer, _ = graph.build({})
+    optimizer.mpjax.check()
     trained = nnx.as_pure(nnx.state(model, optimizer.wrt))
     check_master_weights(trained, optimizer.tx, optimizer.mpjax.policy)
     return optimizer, {name: graph.values[name] for name in graph.names(0, trained)}

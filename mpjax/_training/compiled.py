@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import jax
 
 from mpjax._base.paths import is_array
-from mpjax._base.policy import Policy
 from mpjax._training.memory import placed_as
 from mpjax._training.options import Options
-from mpjax._training.record import check_mark
 from mpjax._transform.api.nnx_state import is_nnx
 
 Settings = tuple[tuple[str, Any], ...]
@@ -82,7 +80,6 @@ class Step:
 
     def __init__(self, options: Options) -> None:
         self.options, self.__name__ = options, "step"
-        self._last_mark: Any = None
 
     def prepare(self, *args: Any, **kwargs: Any) -> Prepared:
         """The jitted call that stands for a call with these arguments."""
@@ -96,14 +93,3 @@ class Step:
     def lower(self, *args: Any, **kwargs: Any) -> Any:
         """As for `jax.jit`."""
         return self.trace(*args, **kwargs).lower()
-
-    def _check_restored(self, mark: Any, policy: Policy) -> None:
-        """Raises for a state from a checkpoint of another policy. Only the first call waits for the device."""
-        if mark is self._last_mark or isinstance(mark, jax.core.Tracer):
-            return
-        if self._last_mark is None or not hasattr(mark, "is_ready") or mark.is_ready():
-            check_mark(mark, policy)
-
-    def _remember(self, mark: Any) -> None:
-        if not isinstance(mark, jax.core.Tracer):
-            self._last_mark = mark

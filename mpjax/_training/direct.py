@@ -11,7 +11,6 @@ import numpy as np
 from mpjax._base.paths import is_array
 from mpjax._training.compiled import Settings, split_settings
 from mpjax._training.loss_scale import is_inexact
-from mpjax._training.record import check_mark
 from mpjax._training.update import guarded_update, without_loss
 from mpjax._training.weights import check_master_weights
 
@@ -24,7 +23,6 @@ def apply_gradients(self: Any, *args: Any, **keywords: Any) -> Any:
     """
     if not args and "grads" not in keywords:
         raise TypeError("apply_gradients needs the gradients: state.apply_gradients(grads=grads).")
-    check_mark(self.mpjax.mark, self.mpjax.policy)
     static = _static_fields(self)
     given = {field.name: keywords[field.name] for field in dataclasses.fields(self) if field.name in keywords}
     final = {name: x for name, x in given.items() if name in static or _survives_a_skip(x, getattr(self, name))}
@@ -43,6 +41,7 @@ def unguarded(state: Any, *args: Any, **keywords: Any) -> Any:
 @functools.partial(jax.jit, static_argnames="settings")
 def _update(state: Any, args: tuple[Any, ...], named: dict[str, Any], *, settings: Settings) -> Any:
     record, by_keyword = state.mpjax, "grads" in named
+    record.check()
     check_master_weights(state.params, getattr(state, "tx", None), record.policy)
 
     def apply(state: Any, grads: Any) -> Any:

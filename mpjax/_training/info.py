@@ -17,8 +17,8 @@ class Reason(enum.IntEnum):
         NONFINITE_STATE: A mutable value, such as a running variance, became inf or NaN.
         HUGE_GRADIENT: The gradient was finite, but its square is not, which would ruin the optimizer's moments.
         NO_WEIGHT: `weight=` gave zero for the whole batch, or a negative or non-finite number for a part.
-        CHECKPOINT_MISMATCH: The state is from a checkpoint of another policy or a later format, and the step ran
-            inside another transformation, where it cannot raise.
+        CHECKPOINT_MISMATCH: The state's mark is not its policy's, and changed where the step could not raise, as
+            inside a compiled program.
         NONFINITE_UPDATE: The gradients were finite, but the optimizer made inf or NaN of them.
 
     Example:

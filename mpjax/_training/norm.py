@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import Literal, Primitive
 from jax.interpreters import mlir
 
 from mpjax._base.cast import chunks
 from mpjax._base.internals import define_batching, is_partitioned, varying_axes
 from mpjax._training.axes import ordered
+from mpjax._transform.ir.graph import Atom, Graph, Step
 
 _SHRINK = 2.0**-88  # Times this, every finite float32 has a square that can be summed.
 _SMALL = 2**14  # Leaves of up to this many elements are joined, and share a kernel.
@@ -35,6 +36,32 @@ def global_norm(grads: Sequence[jax.Array], apart: frozenset[Hashable]) -> tuple
     plain, shrunk = sum(sums, jnp.zeros(2, jnp.float32))
     fits = jnp.isfinite(plain)
     return jnp.where(fits, jnp.sqrt(plain), jnp.sqrt(shrunk) / _SHRINK), jnp.isfinite(shrunk), fits
+
+
+def sums_of_squares(graph: Graph, grads: Sequence[Atom]) -> set[Step]:
+    """The steps of `graph` that give the squared global norm of `grads`, as in `optax.clip_by_global_norm`."""
+
+    def is_zero(atom: Atom) -> bool:
+        step = graph.producer(atom, "broadcast_in_dim", "square")  # such as the imaginary part of a real array
+        return is_zero(step.invars[0]) if step else isinstance(atom, Literal) and bool(atom.val == 0)
+
+    def squared(total: Atom) -> list[Atom | None]:
+        """What `total` is the sum of squares of, with None for any other term."""
+        pending, found = [total], list[Atom | None]()
+        while pending:
+            if is_zero(atom := pending.pop()):
+                continue
+            step = graph.producer(atom, "add", "copy", "reduce_sum")
+            if step and len({x.aval.shape for x in step.invars}) == 1:
+                pending += step.invars
+            else:
+                step = graph.producer(atom, "mul", "square")
+                found.append(step.invars[0] if step and step.invars[0] is step.invars[-1] else None)
+        return found
+
+    roots = (step for step in graph.steps if step.primitive.name == "sqrt" and not step.outvars[0].aval.shape)
+    totals = (step.invars[0] for step in roots if sorted(map(id, squared(step.invars[0]))) == sorted(map(id, grads)))
+    return set(map(graph.producer, totals))
 
 
 def _sum_squares(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,24 +1,32 @@
 """What mpjax adds to a training state. Its leaves are a stored format: every later release must read them."""
 
+import dataclasses
+import functools
 import zlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import serialization, struct
+from flax import serialization
 
 from mpjax._base.dtypes import F16, short_name
 from mpjax._base.policy import Policy
 from mpjax._training.loss_scale import LossScale
+from mpjax._transform.api.nnx_state import is_nnx
 
 FORMAT_VERSION = 1
 _DTYPE_CODES = ("f32", "bf16", "f16", "fp8")  # Stored by position: append only.
 
 
-@struct.dataclass
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True)
 class Record:
     """The policy, the loss scale and the skip counters of a run.
+
+    Orbax restores a checkpoint of another policy without a word if the trees agree, and a traced step cannot see the
+    mark's value. So flattening reads the mark, and puts one that is not the policy's into the tree's
+    structure. That retraces any step that it is passed to, and `check` then raises.
 
     Attributes:
         policy: Static, and so not saved.
@@ -30,13 +38,61 @@ class Record:
         skipped_in_a_row: Steps skipped since the last one that was applied.
     """
 
-    policy: Policy = struct.field(pytree_node=False)
+    policy: Policy
     mark: Any
     loss_scale: LossScale | None
     skipped: Any
     skipped_in_a_row: Any
 
+    replace = dataclasses.replace
 
+    def check(self) -> None:
+        """Raises if the record comes from a checkpoint of another policy or a later format."""
+        if (mark := self._foreign_mark()) is not None:
+            _check_mark(mark, self.policy)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], "_Structure"]:
+        children, structure = self.tree_flatten()
+        return list(zip(map(jax.tree_util.GetAttrKey, _LEAVES), children)), structure
+
+    def tree_flatten(self) -> tuple[list[Any], "_Structure"]:
+        structure = _Structure(self.policy, self._foreign_mark())
+        return [getattr(self, name) for name in _LEAVES], structure
+
+    @classmethod
+    def tree_unflatten(cls, structure: "_Structure", children: Any) -> "Record":
+        record = object.__new__(cls)
+        vars(record).update(zip(_LEAVES, children), policy=structure.policy, _flattened_with=structure.foreign_mark)
+        return record
+
+    def _foreign_mark(self) -> int | None:
+        mark = self.mark.get_raw_value() if is_nnx(self.mark) else self.mark
+        if isinstance(mark, jax.core.Tracer):
+            return vars(self).get("_flattened_with")
+        if not isinstance(mark, jax.Array | np.ndarray | np.generic) or mark.dtype != np.uint32:
+            return None
+        # A restored mark is ready. One that a running step has yet to write is not, and must not be waited for.
+        if isinstance(mark, jax.Array) and (mark.is_deleted() or not mark.is_ready()):  # type: ignore[attr-defined]
+            return None
+        stored = _stored_mark(mark)
+        return stored if stored >> 24 and stored != policy_mark(self.policy) else None
+
+
+_LEAVES = ("mark", "loss_scale", "skipped", "skipped_in_a_row")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Structure:
+    """The static part of a `Record`."""
+
+    policy: Policy
+    foreign_mark: int | None
+
+    def __repr__(self) -> str:
+        return f"{self.policy!r}{'' if self.foreign_mark is None else ', restored from a checkpoint of another policy'}"
+
+
+@functools.cache
 def policy_mark(policy: Policy) -> np.uint32:
     """The `Record.mark` that this release writes for `policy`."""
     compute, param = (_DTYPE_CODES.index(short_name(dtype)) for dtype in (policy.compute, policy.param))
@@ -97,7 +153,9 @@ def _as_loss_scale(loss_scale: Any) -> LossScale | None:
 
 
 def _stored_mark(mark: Any) -> int:
-    return int(np.ravel(jax.device_get(mark.addressable_data(0)) if isinstance(mark, jax.Array) else mark)[0])
+    local = mark.addressable_data(0) if isinstance(mark, jax.Array) and not mark.is_fully_replicated else mark
+    with jax.transfer_guard_device_to_host("allow"):
+        return int(np.asarray(local).flat[0])
 
 
 def _check_version(mark: int) -> None:
@@ -109,14 +167,11 @@ def _check_version(mark: int) -> None:
 
 
 def _leaves(record: Record) -> dict[str, Any]:
-    return {name: value for name, value in vars(record).items() if name != "policy"}
+    return {name: getattr(record, name) for name in _LEAVES}
 
 
-def check_mark(mark: Any, policy: Policy) -> None:
-    """Raises if `mark`, unless it is abstract, comes from a checkpoint of another policy or a later format."""
-    if isinstance(mark, jax.core.Tracer | jax.ShapeDtypeStruct):
-        return
-    stored, expected = _stored_mark(mark), int(policy_mark(policy))
+def _check_mark(stored: int, policy: Policy) -> None:
+    expected = int(policy_mark(policy))
     _check_version(stored)
     if stored != expected:
         compute, param = _DTYPE_CODES[stored >> 20 & 0xF], _DTYPE_CODES[stored >> 16 & 0xF]
@@ -129,7 +184,7 @@ def check_mark(mark: Any, policy: Policy) -> None:
 
 
 def _restore(template: Record, stored: dict[str, Any]) -> Record:
-    check_mark(stored["mark"], template.policy)
+    _check_mark(_stored_mark(stored["mark"]), template.policy)
     if (stored["loss_scale"] is None) != (template.loss_scale is None):
         # A scale is optional outside float16, and the checkpoint decides.
         template = Record(template.policy, 0, None if stored["loss_scale"] is None else LossScale(), 0, 0)

@@ -112,8 +112,8 @@ class _StateStep(Step):
         return Prepared(self._jitted, (state, batch, *rest), named, static, lambda results: results)
 
     def __call__(self, state: Any, batch: Any, *rest: Any, **keywords: Any) -> tuple[Any, StepInfo]:
-        record, call = _record_of(state), self.prepare(state, batch, *rest, **keywords)
-        self._check_restored(record.mark, record.policy)
+        _record_of(state)
+        call = self.prepare(state, batch, *rest, **keywords)
         named = {name: value for name, value in call.kwargs.items() if name != "rng"}
         given, nodes = take_objects((batch, (rest, named)))
         if nodes and not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((state.step, given, nodes))):
@@ -121,15 +121,14 @@ class _StateStep(Step):
             static = {"definition": objects.definition, "settings": call.static.get("_settings", ())}
             state, info, outcome = self._with_objects(state, objects.values, given, keywords.get("rng"), **static)
             objects.update(outcome)
-        else:
-            state, info = call.run()
-        self._remember(state.mpjax.mark)
-        return state, info
+            return state, info
+        return call.run()
 
     def _run(self, state: Any, graph: Any, given: Any, rng: Any, settings: Settings) -> tuple[Any, StepInfo, Any]:
         """The next state, the report, and the outcome for the NNX objects in `graph`, if there are any."""
         options, record, own = self.options, _record_of(state), _variables_of(state, self._fields)
         tx = getattr(state, "tx", None)
+        record.check()
         check_params_form(state.params, options, record)
         check_master_weights(state.params, tx, record.policy)
 

@@ -24,7 +24,7 @@ from mpjax._training.gradients import Gradients
 from mpjax._training.info import Reason, StepInfo
 from mpjax._training.layout import keep_sharding
 from mpjax._training.loss_scale import is_inexact
-from mpjax._training.norm import global_norm
+from mpjax._training.norm import global_norm, sums_of_squares
 from mpjax._training.record import Record, policy_mark
 from mpjax._training.storage import round_stochastically, rounding_seed, widen
 from mpjax._transform.ir.flatten import flatten
@@ -67,14 +67,22 @@ def guarded_update(
     of_state, of_grads = graph.inputs[: len(old)], graph.inputs[len(old) :]
 
     # Checking the gradients of frozen weights, which the update does not read, would force XLA to compute them.
-    read = [grad for grad, var in zip(grads, of_grads) if graph.consumers(var) or var in graph.returned]
+    read = {var: grad for grad, var in zip(grads, of_grads) if graph.consumers(var) or var in graph.returned}
     apart = varying_axes(result.loss) | varying_axes(record.skipped)
-    norm, finite, square_fits = global_norm(read, apart)
+    norm, finite, square_fits = global_norm(list(read.values()), apart)
     has_moments = any(map(is_floating, jax.tree.leaves(opt_state)))
 
     proof = Proof(graph, pick(of_state, updated), of_grads) if sum(map(jnp.size, pick(old, updated))) > _SMALL else None
     outputs = [*graph.outputs, *(proof.scalars if proof else ())]
-    results = evaluate(dataclasses.replace(graph, outputs=outputs), [*old, *grads])
+    totals = sums_of_squares(graph, list(read))
+
+    def run(step: Step, args: Sequence[Any]) -> Sequence[Any]:
+        # The optimizer's own norm would read every gradient again. It stays for its derivative, which ours lacks.
+        if step in totals and jax.typeof(norm) == step.outvars[0].aval:
+            return [_in_place_of(as_written(step, args)[0], jnp.where(square_fits, norm * norm, jnp.inf))]
+        return as_written(step, args)
+
+    results = evaluate(dataclasses.replace(graph, outputs=outputs), [*old, *grads], run)
     proposed, scalars = results[: len(updated)], results[len(updated) :]
     unproved = [i for i in range(len(updated)) if not proof or i not in proof.bounded]
     sound = _stay_finite(pick(proposed, unproved), pick(old, pick(updated, unproved)), apart)
@@ -166,6 +174,14 @@ def _past_fixed_branches(step: Step, args: Sequence[Any]) -> Sequence[Any]:
     if step.primitive.name == "cond" and isinstance(step.invars[0], Literal):
         return evaluate(flatten(step.params["branches"][int(args[0])]), args[1:])
     return as_written(step, args)
+
+
+@jax.custom_jvp
+def _in_place_of(written: jax.Array, value: jax.Array) -> jax.Array:
+    return value
+
+
+_in_place_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
 
 
 def _first(faults: dict[Reason, Any]) -> jax.Array:

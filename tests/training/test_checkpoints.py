@@ -68,16 +68,24 @@ def test_flax_refuses_to_restore_under_another_policy(other):
 
 def test_after_orbax_the_step_notices_another_policy_until_it_is_adopted(tmp_path):
     state = through_orbax(mpjax.initialize(norm_state(TX), "bf16"), mpjax.initialize(norm_state(TX), "f32"), tmp_path)
-    for update in (
-        lambda: STEP(jax.block_until_ready(state), mlp_batch()),
-        lambda: state.apply_gradients(grads=state.params),
-    ):
+
+    def own_step(state, _):
+        return state.apply_gradients(grads=state.params)
+
+    for update in (STEP, jax.jit(STEP), own_step, jax.jit(own_step)):
         with pytest.raises(ValueError, match=r"written under Policy\('bf16'"):
-            update()
-    after, info = jax.jit(STEP)(state, mlp_batch())  # in there the checkpoint's mark has no value yet
-    assert (info.reason, bool(np.isnan(info.loss))) == (Reason.CHECKPOINT_MISMATCH, True)
-    assert_identical(after.params, state.params)
+            update(state, mlp_batch())
+    with pytest.raises(ValueError, match="written under"):
+        STEP(jax.jit(lambda state: state)(state), mlp_batch())
     assert not STEP(mpjax.initialize(state, "f32"), mlp_batch())[1].skipped
+
+
+def test_a_mark_that_changes_inside_a_program_skips_the_step():
+    def run(state):
+        state = state.replace(mpjax=state.mpjax.replace(mark=state.mpjax.mark + 1))
+        return mpjax.train_step(linear_loss)(state, 1.0)[1].reason
+
+    assert jax.jit(run)(make_state({"w": jnp.ones(1)})) == Reason.CHECKPOINT_MISMATCH
 
 
 def test_nnx_refuses_another_policy_s_checkpoint_and_can_change_policy():
@@ -87,7 +95,11 @@ def test_nnx_refuses_another_policy_s_checkpoint_and_can_change_policy():
 
     step, x, (model, optimizer) = mpjax.nnx.train_step(lambda m, x: m(x).mean()), jnp.ones((2, 8)), build("f32")
     nnx.update(optimizer, nnx.state(build("bf16")[1]))
-    for update in (lambda: step(model, optimizer, x), lambda: optimizer.update(model, nnx.state(model))):
+    for update in (
+        lambda: step(model, optimizer, x),
+        lambda: nnx.jit(step)(model, optimizer, x),
+        lambda: optimizer.update(model, nnx.state(model)),
+    ):
         with pytest.raises(ValueError, match=r"written under Policy\('bf16'"):
             update()
     with pytest.raises(TypeError, match="model="):

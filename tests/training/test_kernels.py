@@ -13,7 +13,7 @@ pytestmark = pytest.mark.h100
 WIDTH = 2048
 
 
-def plan(policy, layers, eps=1e-8):
+def plan(policy, layers, tx=None):
     def loss(params, x):
         for layer in params["layers"]:
             x = jnp.tanh(x @ layer["kernel"] + layer["bias"])
@@ -21,7 +21,7 @@ def plan(policy, layers, eps=1e-8):
 
     def create():
         layer = {"kernel": jnp.ones((WIDTH, WIDTH)), "bias": jnp.ones(WIDTH)}
-        return make_state({"layers": [layer] * layers}, optax.adamw(1e-3, eps=eps), policy)
+        return make_state({"layers": [layer] * layers}, tx or optax.adamw(1e-3), policy)
 
     batch = jax.ShapeDtypeStruct((16, WIDTH), jnp.float32)
     return h100.plan(mpjax.train_step(loss), jax.eval_shape(create), batch, donate_argnums=0)
@@ -38,10 +38,16 @@ def test_gradients_are_read_twice_and_the_state_is_updated_once_in_place(policy,
 
 
 def test_an_update_that_cannot_be_bounded_takes_a_second_pass_and_no_more_memory():
-    result = plan("bf16", layers=2, eps=0)
+    result = plan("bf16", layers=2, tx=optax.adamw(1e-3, eps=0))
     moved = [round(kernel.bytes / WIDTH**2) for kernel in result.kernels if kernel.kind == "memory"]
     assert sum(moved) <= 2 * (4 + 6 + 28 + 28)
     assert result.temp_gib * 2**30 < 2 * 4 * WIDTH**2 + 40 * 2**20
+
+
+def test_clipping_reads_no_gradient_again():
+    result = plan("bf16", layers=1, tx=optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3)))
+    moved = [round(kernel.bytes / WIDTH**2) for kernel in result.kernels if kernel.kind == "memory"]
+    assert sorted(filter(None, moved)) == [4, 6, 28]
 
 
 def test_unscaling_adds_no_kernel_for_a_leaf():

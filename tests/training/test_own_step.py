@@ -88,3 +88,14 @@ def test_a_skip_reverts_fields_passed_by_keyword_but_not_keys_or_new_ones():
     for gradient, stats in [(jnp.inf, 0), (1.0, 1)]:
         new = mpjax.initialize(state).apply_gradients(grads={"w": jnp.full(2, gradient)}, **fields)
         assert (new.stats, new.key, new.later.shape, new.phase) == (stats, fields["key"], (3,), "main")
+
+
+@pytest.mark.parametrize("clipped", [{"a": True, "b": True}, {"a": True, "b": False}])
+def test_a_clipped_update_and_its_derivative_are_optax_s(clipped):
+    def moved(grads, prepare):
+        tx = optax.chain(optax.masked(optax.clip_by_global_norm(1.0), clipped), optax.sgd(1.0))
+        state = prepare(TrainState.create(apply_fn=None, params=jax.tree.map(jnp.zeros_like, grads), tx=tx))
+        return state.apply_gradients(grads=grads).params["a"][0]
+
+    grads = {"a": jnp.array([3.0, 4.0]), "b": jnp.array(12.0)}
+    assert_close(*(jax.value_and_grad(moved)(grads, prepare) for prepare in (mpjax.initialize, lambda state: state)))
