@@ -45,9 +45,9 @@ def images(*shape, classes=1000):
     return batch
 
 
-def clip(x, min=None, max=None, a_min=None, a_max=None, *, stock=jnp.clip):
+def clip(x, min=None, max=None, a_min=None, a_max=None, *, original=jnp.clip):
     """T5 calls `jnp.clip` by names that JAX has since dropped."""
-    return stock(x, a_min if min is None else min, a_max if max is None else max)
+    return original(x, a_min if min is None else min, a_max if max is None else max)
 
 
 def from_transformers(name, form, batch, loss, **settings):

@@ -15,7 +15,7 @@ from mpjax._reports.trials import Bench, Trial
 from mpjax._transform.ops.scaling import MIN_SCALE
 
 _DEFAULT_SCALE = 2.0**16
-_HEADROOM = 4  # other batches have larger and smaller gradients than this one
+_MARGIN = 4  # other batches have larger and smaller gradients than this one
 _REPAIRS = 6
 _SEARCH_COMPILES = 12
 # A suggestion that gives up more of the low-precision FLOPs than this is shown beside another format.
@@ -118,7 +118,7 @@ class Mender:
         low, high = limits
         if given and low <= given <= high:
             return given
-        return max(min(max(_DEFAULT_SCALE, low * _HEADROOM), high / _HEADROOM), MIN_SCALE)
+        return max(min(max(_DEFAULT_SCALE, low * _MARGIN), high / _MARGIN), MIN_SCALE)
 
     def _keeping(self, policy: Policy, layers: Iterable[str]) -> Policy:
         """`policy`, with those layers in float32 as well."""

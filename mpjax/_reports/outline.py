@@ -10,7 +10,7 @@ from mpjax._base.dtypes import short_name
 from mpjax._base.internals import scopes
 from mpjax._reports.source import Source, source_of
 from mpjax._transform.ir.primitives import flops
-from mpjax._transform.ops.product import stock_of
+from mpjax._transform.ops.product import written_product
 from mpjax._transform.pipeline import RULES
 from mpjax._transform.rules.plan import Plan
 from mpjax._transform.rules.precision import Decision, Reason, decisions_in, line_name
@@ -165,8 +165,8 @@ def _repeats(step: Any) -> int:
 def _decisions(node: Node) -> list[Decision]:
     step = node.step
     # An autocast inside the function has made its own decision, which the equation carries.
-    if stock := stock_of(step.primitive, getattr(step, "params", {})):
-        eqn = step.replace(primitive=stock.primitive, params=dict(stock.params))
+    if written := written_product(step.primitive, getattr(step, "params", {})):
+        eqn = step.replace(primitive=written.primitive, params=dict(written.params))
         return [Decision(eqn, Reason.INNER_AUTOCAST, step.params["rounding"], node.scope, (), frozenset())]
     return decisions_in(step)
 

@@ -10,8 +10,8 @@ import jax
 from mpjax._transform import custom_derivatives
 from mpjax._transform.ir import nested
 from mpjax._transform.ir.graph import Step, as_written, evaluate
-from mpjax._transform.ops.product import rounded_product, stock_of
-from mpjax._transform.ops.rounding import Stock
+from mpjax._transform.ops.product import rounded_product, written_product
+from mpjax._transform.ops.rounding import WrittenProduct
 from mpjax._transform.rules import loops
 from mpjax._transform.rules.plan import Plan
 from mpjax._transform.rules.precision import rounding_of
@@ -31,7 +31,7 @@ def emit(plan: Plan, *args: Any) -> list[Any]:
 def run_step(plan: Plan, step: Step, args: Sequence[Any]) -> Sequence[Any]:
     """Runs one step of a plan."""
     if rounding := rounding_of(step):
-        result = rounded_product(Stock.of(step), rounding, *args)
+        result = rounded_product(WrittenProduct.of(step), rounding, *args)
         return [result.astype(step.outvars[0].aval.dtype)]
     children = plan.children.get(step, [])
     if not any(child.is_emitted for child in children) or not nested.bodies(step):
@@ -54,7 +54,7 @@ def run_step(plan: Plan, step: Step, args: Sequence[Any]) -> Sequence[Any]:
         return results
     step = nested.with_bodies(step, [_traced(child) if child.is_emitted else None for child in children])
     if params.get("policy"):
-        step = step.replace(params=step.params | {"policy": _SeesStockProducts(params["policy"])})
+        step = step.replace(params=step.params | {"policy": _SeesWrittenProducts(params["policy"])})
     return as_written(step, args)
 
 
@@ -65,12 +65,12 @@ def _traced(plan: Plan) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _SeesStockProducts:
-    """A checkpoint policy, such as `dots_saveable`, that is shown each rounded product as the stock one."""
+class _SeesWrittenProducts:
+    """A checkpoint policy, such as `dots_saveable`, that is shown each rounded product as JAX's own."""
 
     policy: Callable[..., Any]
 
     def __call__(self, primitive: Any, *avals: Any, **params: Any) -> Any:
-        if stock := stock_of(primitive, params):
-            return self.policy(stock.primitive, *avals, **dict(stock.params))
+        if written := written_product(primitive, params):
+            return self.policy(written.primitive, *avals, **dict(written.params))
         return self.policy(primitive, *avals, **params)

@@ -20,7 +20,7 @@ from mpjax._transform.rules import copies, epilogues, norms, pooling
 from mpjax._transform.rules.attention.pattern import ATTENTION
 from mpjax._transform.rules.driver import apply_rules
 from mpjax._transform.rules.experts import EXPERTS
-from mpjax._transform.rules.loss.pattern import CROSS_ENTROPY
+from mpjax._transform.rules.loss.pattern import CENTRED_LOGITS, CROSS_ENTROPY
 from mpjax._transform.rules.plan import Plan, SharedPlans, Site
 from mpjax._transform.rules.precision import SWITCHABLE, Reason, decide, frozen_by_scope
 from mpjax._transform.rules.rule import Context
@@ -31,6 +31,7 @@ from mpjax._transform.storage import settings
 KERNELS = (ATTENTION, CROSS_ENTROPY, EXPERTS)
 RULES = (
     *KERNELS,
+    CENTRED_LOGITS,
     pooling.MAX_POOL,
     epilogues.ACTIVATION,
     epilogues.CONVOLUTION_SUM,
@@ -41,8 +42,12 @@ RULES = (
     copies.SHARED_OPERAND,
 )
 # Everything that `Policy(disable=...)` can turn off, with what it does.
-SWITCHES = {rule.name: rule.about for rule in RULES} | {reason.rule: reason.value for reason in SWITCHABLE}
-SWITCHES |= settings.SWITCHES
+SWITCHES = (
+    {"centring": "what all keys, values or classes share is kept apart, in float32"}
+    | {rule.name: rule.about for rule in RULES}
+    | {reason.rule: reason.value for reason in SWITCHABLE}
+    | settings.SWITCHES
+)
 
 
 def check_switches(policy: Policy) -> None:

@@ -64,7 +64,7 @@ def test_kernels_that_differ_have_different_names():
 
 
 @pytest.mark.h100
-def test_a_program_compiles_after_its_twin_is_gone():
+def test_a_program_compiles_after_an_equal_one_is_gone():
     program = lowered()
     assert names(lowered()) == names(program)
     jax.clear_caches()

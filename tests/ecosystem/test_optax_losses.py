@@ -21,7 +21,7 @@ def against(targets, prepare=lambda x: x):
 
 
 def ctc(loss, x):
-    """The forward probabilities hold a stand-in for minus infinity, which would swamp the comparison."""
+    """The forward probabilities hold a stand-in for minus infinity, which would dominate the comparison."""
     return jax.tree.leaves(loss(x[None], jnp.zeros((1, 6)), LABELS[None, :3], jnp.zeros((1, 3))))[0]
 
 

@@ -154,9 +154,9 @@ def test_initializing_again_keeps_the_run_and_can_change_the_policy():
 
 def test_a_whole_state_can_be_pickled_and_copied():
     state = mpjax.initialize(TrainState(3, None, {"w": jnp.ones(2)}, None, ()), "f16")
-    for twin in (pickle.loads(pickle.dumps(state)), copy.deepcopy(state)):
-        assert jax.tree.structure(twin) == jax.tree.structure(state)
-        assert_identical(twin, state)
+    for copied in (pickle.loads(pickle.dumps(state)), copy.deepcopy(state)):
+        assert jax.tree.structure(copied) == jax.tree.structure(state)
+        assert_identical(copied, state)
 
 
 # These files were written by release 0.1.0, after gradients of 1, 1e36 and 1 (NaN for 1e36 under bf16). Never rewrite

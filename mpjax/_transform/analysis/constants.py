@@ -1,9 +1,10 @@
-"""Values that depend on no input, kept as recipes and computed only on request."""
+"""Values that depend on no input, kept as recipes and computed only on request; and masks that partly do."""
 
 import dataclasses
+import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -19,14 +20,31 @@ _MAX_COPIED = 2**26
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Constant:
-    """A stored value, or one result of an equation on constants. Equal recipes are the same object."""
+    """A stored value, or one result of an equation on constants. Equal recipes are the same object.
+
+    In the recipe of a mask, None stands for an operand that depends on the inputs, and `is_known` is then false.
+    """
 
     value: Any = None
     eqn: Any = None
-    operands: Sequence["Constant"] = ()
+    operands: Sequence["Constant | None"] = ()
     index: int = 0
     height: int = 0
-    answers: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    is_known: bool = True
+
+    @functools.cached_property
+    def array(self) -> np.ndarray:
+        """Its value, computed now, even in the middle of a trace."""
+        if self.eqn is None:
+            return np.asarray(self.value)
+        x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+        def compute() -> np.ndarray:
+            with jax.enable_x64(x64):
+                return np.asarray(jax.jit(lambda: _build(self, {}))())
+
+        with ThreadPoolExecutor(1) as pool:  # a new thread is outside the caller's trace and mesh
+            return pool.submit(compute).result()
 
 
 _interned: weakref.WeakValueDictionary[Hashable, Constant] = weakref.WeakValueDictionary()
@@ -46,45 +64,32 @@ def stored(value: Any, dtype: Any) -> Constant | None:
 
 
 def computed(eqn: Any, operands: Sequence[Constant | None], index: int) -> Constant | None:
-    """The constant for a result of `eqn`, if all its operands are constants."""
-    known = [operand for operand in operands if operand is not None]
-    height = 1 + max((operand.height for operand in known), default=0)
-    if len(known) < len(operands) or eqn.primitive.name not in _FOLDABLE or height > _MAX_HEIGHT:
+    """The recipe for a result of `eqn`, if all its operands are constants or it may be part of a mask."""
+    given = [operand for operand in operands if operand is not None]
+    height = 1 + max((operand.height for operand in given), default=0)
+    if eqn.primitive.name not in _FOLDABLE or height > _MAX_HEIGHT:
         return None
     if eqn.primitive.name in ANNOTATIONS:
-        return known[0]
-    key = eqn.primitive, tuple(eqn.params.items()), tuple(known), index
-    return _interned.setdefault(key, Constant(None, eqn, known, index, height))
-
-
-def ask(question: Callable[..., Any], constants: Sequence[Constant], *static: Hashable) -> Any:
-    """Computes `question(*static, *constants)` now, as NumPy arrays, even in the middle of a trace.
-
-    It runs as one compiled program, so a mask that is broadcast over a batch is never built whole. The answer
-    is remembered, since every layer of a model asks the same question.
-    """
-    answers, key = constants[0].answers if constants else {}, (question, tuple(constants[1:]), static)
-    if key not in answers:
-        x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-
-        def answer() -> Any:
-            values: dict[Constant, Any] = {}
-            with jax.enable_x64(x64):
-                return jax.device_get(jax.jit(lambda: question(*static, *(_build(c, values) for c in constants)))())
-
-        with ThreadPoolExecutor(1) as pool:  # a new thread is outside the caller's trace and mesh
-            answers[key] = pool.submit(answer).result()
-    return answers[key]
+        return operands[0]
+    is_known = len(given) == len(operands) and all(operand.is_known for operand in given)
+    has_array = any(operand and atom.aval.shape for operand, atom in zip(operands, eqn.invars))
+    if not (is_known or (eqn.primitive.name in FUSIBLE and (has_array or eqn.outvars[index].aval.dtype == np.bool_))):
+        return None
+    key = (
+        eqn.primitive,
+        tuple(eqn.params.items()),
+        tuple(x or atom.aval for x, atom in zip(operands, eqn.invars)),
+        index,
+    )
+    return _interned.setdefault(key, Constant(None, eqn, tuple(operands), index, height, is_known))
 
 
 def value_of(constant: Constant | None) -> np.ndarray | None:
     """The value of a small constant."""
-    if constant is None:
-        return None
-    return np.asarray(constant.value if constant.eqn is None else ask(jax.numpy.asarray, [constant]))
+    return None if constant is None else constant.array
 
 
-def _build(constant: Constant, values: dict[Constant, Any]) -> Any:
+def _build(constant: Any, values: dict[Constant, Any]) -> Any:
     if constant.eqn is None:
         return constant.value
     if constant not in values:

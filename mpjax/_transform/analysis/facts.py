@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.extend.core import Var
 
 from mpjax._transform.analysis import constants
@@ -21,18 +22,24 @@ class Fact(NamedTuple):
     Attributes:
         activation: Whether a product lies upstream. Weights and data have none.
         paths: The arguments, by path, of which the value is a rearranged or rescaled form.
-        constant: Its recipe, if it depends on no input.
+        recipe: How it is computed, if it depends on no input or may be a mask.
         selects: Whether it is made of comparisons of indices, as a one-hot is.
     """
 
     activation: bool = False
     paths: frozenset[str] = frozenset()
-    constant: constants.Constant | None = None
+    recipe: constants.Constant | None = None
+
+    @property
+    def constant(self) -> constants.Constant | None:
+        """Its recipe, if it depends on no input."""
+        return self.recipe if self.recipe and self.recipe.is_known else None
+
     selects: bool = False
 
     def join(self, other: "Fact") -> "Fact":
         """What holds for a value that may be either."""
-        same = self.constant if self.constant is other.constant else None
+        same = self.recipe if self.recipe is other.recipe else None
         return Fact(self.activation or other.activation, self.paths | other.paths, same, self.selects and other.selects)
 
 
@@ -41,7 +48,7 @@ class Facts(dict[Var, Fact]):
 
     def of(self, atom: Atom) -> Fact:
         """The fact of a variable or a literal."""
-        return Fact(constant=constants.stored(atom.val, atom.aval.dtype)) if hasattr(atom, "val") else self[atom]
+        return Fact(recipe=constants.stored(atom.val, atom.aval.dtype)) if hasattr(atom, "val") else self[atom]
 
 
 @once_per_graph
@@ -50,7 +57,7 @@ def find_facts(graph: Graph, inputs: tuple[Fact, ...]) -> Facts:
     facts = Facts(zip(graph.inputs, inputs, strict=True))
     facts.update(
         {
-            var: Fact(constant=constants.stored(value, getattr(var.aval, "dtype", None)))
+            var: Fact(recipe=constants.stored(value, getattr(var.aval, "dtype", None)))
             for var, value in graph.constants.items()
         }
     )
@@ -70,11 +77,11 @@ def through_bodies(eqn: Any, operands: Sequence[Fact]) -> tuple[list[Fact], list
         demands = find_demands(body.graph, (Demand.NONE,) * len(body.graph.outputs))
         for i, var in zip(body.operands, body.graph.inputs):
             # A body sees only a slice or a shard of some operands, and new values of those that it carries.
-            is_whole = inside[i].constant and i not in carried and var.aval.shape == eqn.invars[i].aval.shape
+            is_whole = inside[i].recipe and i not in carried and var.aval.shape == eqn.invars[i].aval.shape
             if is_whole and Demand.MAGNIFIED in demands[var]:
                 wanted.add(i)
     inside = [
-        fact if i in wanted else fact._replace(constant=None, selects=fact.selects and i not in carried)
+        fact if i in wanted else fact._replace(recipe=None, selects=fact.selects and i not in carried)
         for i, fact in enumerate(inside)
     ]
     while True:
@@ -100,6 +107,16 @@ def _through(eqn: Any, operands: Sequence[Fact]) -> list[Fact]:
     elif name == "gather" and eqn.invars[0].aval.ndim > 2:  # picks experts' kernels, not rows of an embedding
         sources = operands[:1]
     paths = frozenset(sorted(path for fact in sources for path in fact.paths)[:_MAX_PATHS])
-    recipes = [fact.constant for fact in operands]
+    recipes = [fact.recipe for fact in operands]
     selects = makes_selector(eqn, [fact.selects for fact in operands], recipes)
-    return [Fact(activation, paths, constants.computed(eqn, recipes, i), selects) for i in range(len(eqn.outvars))]
+    return [
+        Fact(
+            activation,
+            paths,
+            None
+            if activation and getattr(eqn.outvars[i].aval, "dtype", None) != np.bool_
+            else constants.computed(eqn, recipes, i),
+            selects,
+        )
+        for i in range(len(eqn.outvars))
+    ]

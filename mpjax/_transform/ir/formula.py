@@ -11,10 +11,10 @@ from mpjax._base.internals import varying_axes
 from mpjax._transform.ir import axes
 from mpjax._transform.ir.axes import Layout, View
 from mpjax._transform.ir.graph import Atom, Graph, Step
-from mpjax._transform.ir.primitives import ELEMENTWISE
+from mpjax._transform.ir.primitives import ANNOTATIONS, ELEMENTWISE, LAYOUT, size
 
 # How far upstream a mask or a one-hot label is followed, in search of the small arrays that it is made from.
-_DEPTH = 8
+_DEPTH = 12
 
 
 class Op(NamedTuple):
@@ -72,6 +72,7 @@ class Builder:
         self.ops: list[Op] = []
         self.inputs: list[tuple[int, Atom, View]] = []
         self._counters: list[tuple[int, Atom, View]] = []
+        self._costs: dict[int, int] = {}
         self._pulled: dict[tuple[int, View], int] = {}
 
     def add(self, op: Op) -> int:
@@ -88,7 +89,12 @@ class Builder:
         atom, view = axes.source(self.graph, atom, view, broadcasts=True)
         if (id(atom), view) not in self._pulled:
             step = self.graph.producer(atom)
-            if step and step.primitive.name in ELEMENTWISE and depth:
+            if (
+                step
+                and step.primitive.name in ELEMENTWISE
+                and depth
+                and self._cost(step.invars, depth - 1) <= _bytes(atom)
+            ):
                 op = self.elementwise(step, [self.pull(x, axes.of_operand(view, x), depth - 1) for x in step.invars])
             elif step and step.primitive.name == "iota":
                 op = self.add(Op())
@@ -99,14 +105,25 @@ class Builder:
             self._pulled[id(atom), view] = op
         return self._pulled[id(atom), view]
 
+    def _cost(self, atoms: Sequence[Atom], depth: int) -> int:
+        """The bytes of the smallest arrays that `atoms` can be made from. Random bits are larger than their mask."""
+        for atom in atoms:
+            if id(atom) not in self._costs:
+                step = self.graph.producer(atom, "iota", *ELEMENTWISE, *LAYOUT, *ANNOTATIONS) if depth else None
+                less = step.primitive.name in ELEMENTWISE if step else 0
+                self._costs[id(atom)] = min(
+                    _bytes(atom), self._cost(step.invars, depth - less) if step else _bytes(atom)
+                )
+        return sum(self._costs[id(atom)] for atom in atoms)
+
     def operands_of(self, op: int, name: str) -> tuple[int, ...]:
         """The operands of `op`, if it is the elementwise primitive `name`."""
         function, params, operands = self.ops[op]
         return operands if function is _elementwise and params[0].name == name else ()
 
-    def depends_on(self, op: int, other: int) -> bool:
-        """Whether `op` is computed from `other`."""
-        return other in Formula(tuple(self.ops), (), ()).needs([op])
+    def needs(self, *results: int) -> set[int]:
+        """The ops on which `results` depend."""
+        return Formula(tuple(self.ops), (), ()).needs(results)
 
     def counts(self, op: int, axis: axes.Axis) -> bool:
         """Whether `op` is the integers from zero along `axis`."""
@@ -116,7 +133,7 @@ class Builder:
 
     def varies_along(self, factors: axes.Axis, op: int | None = None) -> bool:
         """Whether any input, or any input of `op`, varies along one of `factors`."""
-        needed = range(len(self.ops)) if op is None else Formula(tuple(self.ops), (), ()).needs([op])
+        needed = range(len(self.ops)) if op is None else self.needs(op)
         views = [view for i, _, view in (*self.inputs, *self._counters) if i in needed]
         return any(set(axes.leaves(*view)) & set(axes.leaves(factors)) for view in views)
 
@@ -127,6 +144,10 @@ class Builder:
             for kind in (self.inputs, self._counters)
         )
         return Formula(tuple(self.ops), inputs, counters), [atom for _, atom, _ in self.inputs]
+
+
+def _bytes(atom: Atom) -> int:
+    return size(atom) * atom.aval.dtype.itemsize if size(atom) > 1 else 0
 
 
 def portable(params: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:

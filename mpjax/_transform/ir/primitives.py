@@ -50,7 +50,7 @@ _WITHIN_ELEMENTWISE = ("bitcast_convert_type", "broadcast_in_dim", "pvary", "shi
 
 
 def is_product(eqn: Any) -> bool:
-    """Whether `eqn` is a stock product or one that already rounds."""
+    """Whether `eqn` is one of JAX's products or one that already rounds."""
     return eqn.primitive.name.removeprefix("rounded_") in PRODUCTS
 
 

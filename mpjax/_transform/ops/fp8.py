@@ -8,18 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._transform.ir.primitives import count
-from mpjax._transform.ops.target import has_capability
 
 FORWARD = np.dtype(jnp.float8_e4m3fn)
 GRADIENT = np.dtype(jnp.float8_e5m2)
 
 # Multiplications for each element of the operands and the result. Below this, scaling costs more than it gains.
 MIN_RATIO = 650
-
-
-def is_available(cuda: bool) -> bool:
-    """Cards from Ada on have FP8 tensor cores. Other platforms compute the same roundings slowly."""
-    return not cuda or has_capability(8, 9)
 
 
 def gains(eqn: Any) -> bool:

@@ -9,80 +9,85 @@ from jax.interpreters import mlir
 
 from mpjax._base import internals
 from mpjax._transform.ops import fp8
-from mpjax._transform.ops.rounding import Rounding, Stock, headroom
+from mpjax._transform.ops.rounding import Rounding, WrittenProduct, range_margin
 from mpjax._transform.ops.sharded import per_shard
+from mpjax._transform.ops.target import Target
 
 
-def lower_product(context: Any, *args: Any, stock: Stock, rounding: Rounding, platform: str | None) -> Any:
+def lower_product(context: Any, *args: Any, written: WrittenProduct, rounding: Rounding, platform: str | None) -> Any:
     """The lowering rule of a rounded product."""
-    is_kernel_gradient = rounding.of_kernel and dict(stock.params).get("feature_group_count") == 1
+    is_kernel_gradient = rounding.of_kernel and dict(written.params).get("feature_group_count") == 1
     sums_across_cards = platform == "cuda" and is_kernel_gradient and internals.is_partitioned(context)
     partitioning = sums_across_cards and internals.for_custom_partitioning(context)
 
     def compute(a: Any, b: Any, *rest: Any) -> jax.Array:
-        if rounding.fp8 and fp8.is_available(platform == "cuda"):
+        if rounding.fp8 and Target.of(context, platform).has_fp8:
             a, b = fp8.rounded(a, b, rest, rounding)
             if platform == "cuda":
                 # The default precision selects fast accumulation, which is too coarse for gradients.
                 precision = (jax.lax.Precision.HIGHEST,) * 2 if rounding.backward else None
-                return stock(a, b, precision=precision, preferred_element_type=rounding.result)
+                return written(a, b, precision=precision, preferred_element_type=rounding.result)
         a, rest = a.astype(rounding.half), () if rounding.fp8 else rest
         if partitioning:
-            return _kernel_gradient(stock, rounding.result, a, b.astype(rounding.half))
+            return _kernel_gradient(written, rounding.result, a, b.astype(rounding.half))
         if platform == "cuda":
-            return _on_cuda(stock, rounding, internals.is_partitioned(context), a, b, *rest)
-        if platform == "cpu" and stock.primitive.name == "dot_general":
-            return _dot_on_cpu(stock, rounding.result, a, b.astype(rounding.half))
-        return stock(a, b.astype(rounding.half), *rest, preferred_element_type=rounding.result)
+            return _on_cuda(written, rounding, internals.is_partitioned(context), a, b, *rest)
+        if platform == "cpu" and written.primitive.name == "dot_general":
+            return _dot_on_cpu(written, rounding.result, a, b.astype(rounding.half))
+        return written(a, b.astype(rounding.half), *rest, preferred_element_type=rounding.result)
 
     return mlir.lower_fun(compute, multiple_results=False)(partitioning or context, *args)
 
 
-def _dot_on_cpu(stock: Stock, result: np.dtype, a: Any, b: Any) -> jax.Array:
+def _dot_on_cpu(written: WrittenProduct, result: np.dtype, a: Any, b: Any) -> jax.Array:
     """Nothing may be folded into the dot.
 
     XLA's CPU runtime can mix types only in the standard axis order, and a dot that it fuses sums in its result's type.
     It would also skip the rounding of a result that is widened again, except where the backward pass stores it.
     """
-    (summed_a, summed_b), (batch_a, batch_b) = dict(stock.params)["dimension_numbers"]
+    (summed_a, summed_b), (batch_a, batch_b) = dict(written.params)["dimension_numbers"]
     batch, depth = tuple(range(len(batch_a))), len(summed_a)
     summed = tuple(range(a.ndim - depth, a.ndim)), tuple(range(len(batch), len(batch) + depth))
     a = jnp.moveaxis(a, (*batch_a, *summed_a), (*batch, *summed[0]))
     b = jnp.moveaxis(b, (*batch_b, *summed_b), (*batch, *summed[1]))
     fence = jax.lax.optimization_barrier
     wide = jnp.promote_types(result, jnp.float32)
-    total = stock(*fence((a, b)), dimension_numbers=(summed, (batch, batch)), preferred_element_type=wide)
+    total = written(*fence((a, b)), dimension_numbers=(summed, (batch, batch)), preferred_element_type=wide)
     return fence(total) if result == wide else fence(fence(total).astype(result))
 
 
-def _on_cuda(stock: Stock, rounding: Rounding, partitioned: bool, a: Any, b: Any, *rest: Any) -> jax.Array:
+def _on_cuda(written: WrittenProduct, rounding: Rounding, partitioned: bool, a: Any, b: Any, *rest: Any) -> jax.Array:
     half, result = rounding.half, rounding.result
-    if stock.primitive.name == "conv_general_dilated":
+    if written.primitive.name == "conv_general_dilated":
         # cuDNN has no float32 result for half operands: XLA would run the whole convolution in float32.
-        room = headroom(half) if result != half and not rounding.backward else 1.0
-        return stock(a / room, _as_cudnn_kernel(stock, b.astype(half))).astype(result) * room
+        room = range_margin(half) if result != half and not rounding.backward else 1.0
+        return written(a / room, _as_cudnn_kernel(written, b.astype(half))).astype(result) * room
     # XLA would merge dots that share an operand, and then copy their results and cotangents apart and together.
     # On a mesh the barrier would cost more, since each dot would gather that operand for itself.
     b = b.astype(half)
-    if stock.primitive.name == "dot_general" and not partitioned and not dict(stock.params)["dimension_numbers"][1][0]:
+    if (
+        written.primitive.name == "dot_general"
+        and not partitioned
+        and not dict(written.params)["dimension_numbers"][1][0]
+    ):
         a, b = jax.lax.optimization_barrier((a, b))
     # Under tensor parallelism a float32 result would double the traffic between cards.
     emitted = half if rounding.accumulates and partitioned else result
-    return stock(a, b, *rest, preferred_element_type=emitted).astype(result)
+    return written(a, b, *rest, preferred_element_type=emitted).astype(result)
 
 
-def _as_cudnn_kernel(stock: Stock, kernel: Any) -> jax.Array:
+def _as_cudnn_kernel(written: WrittenProduct, kernel: Any) -> jax.Array:
     """XLA knows a transposed convolution by a reversal next to it. Otherwise it fills the input with zeros."""
-    params = dict(stock.params)
+    params = dict(written.params)
     if set(params["lhs_dilation"]) <= {1}:
         return kernel
     spatial = params["dimension_numbers"].rhs_spec[2:]
     return jax.lax.rev(jax.lax.optimization_barrier(jax.lax.rev(kernel, spatial)), spatial)
 
 
-def _kernel_gradient(stock: Stock, result: np.dtype, a: Any, b: Any) -> jax.Array:
+def _kernel_gradient(written: WrittenProduct, result: np.dtype, a: Any, b: Any) -> jax.Array:
     """A convolution's weight gradient, made on each card's examples. XLA would sum cuDNN's half results in half."""
-    specs = dict(stock.params)["dimension_numbers"]
+    specs = dict(written.params)["dimension_numbers"]
     labels = [["batch" if i == spec[1] else f"{name}{i}" for i in range(a.ndim)] for name, spec in zip("ab", specs)]
     results = [[f"c{i}" for i in range(a.ndim)]]
-    return per_shard(lambda a, b, places=(): [stock(a, b).astype(result)], labels, results, ["batch"], {})(a, b)[0]
+    return per_shard(lambda a, b, places=(): [written(a, b).astype(result)], labels, results, ["batch"], {})(a, b)[0]

@@ -1,8 +1,8 @@
 """The rounded product: a primitive that rounds its operands at the point of use.
 
 Plain casts around a dot would round a weight's gradient to half before it is summed, and `jax.custom_vjp` would
-lose forward mode. So each product has a twin that takes float32 operands and rounds them in its lowering. Its
-transpose and batching rules are read off the stock primitive's.
+lose forward mode. So each kind of product has a second primitive that takes float32 operands and rounds them in its lowering. Its
+transpose and batching rules are read off those of JAX's own.
 """
 
 import dataclasses
@@ -23,14 +23,14 @@ from mpjax._transform.ir.primitives import PRODUCTS
 from mpjax._transform.ir.subsets import put
 from mpjax._transform.ops import fp8
 from mpjax._transform.ops.lowering import lower_product
-from mpjax._transform.ops.rounding import Rounding, Stock
+from mpjax._transform.ops.rounding import Rounding, WrittenProduct
 
 
-def rounded_product(stock: Stock, rounding: Rounding, *operands: Any) -> jax.Array:
-    """`stock(*operands)` on rounded operands, with a result of type `rounding.result`."""
+def rounded_product(written: WrittenProduct, rounding: Rounding, *operands: Any) -> jax.Array:
+    """`written(*operands)` on rounded operands, with a result of type `rounding.result`."""
     if rounding.fp8:
         operands = (*operands, *map(fp8.magnitude, operands))
-    return _bind(stock, rounding, *operands)
+    return _bind(written, rounding, *operands)
 
 
 def rounded_einsum(subscripts: str, a: Any, b: Any, half: Any, result: Any) -> jax.Array:
@@ -43,29 +43,31 @@ def _einsum(subscripts: str) -> Callable[..., Any]:
     return functools.partial(jnp.einsum, subscripts)
 
 
-def stock_of(primitive: Primitive, params: dict[str, Any]) -> Stock | None:
-    """The stock product behind an equation, if that is a rounded product."""
-    return params["stock"] if primitive in _TWINS.values() else None
+def written_product(primitive: Primitive, params: dict[str, Any]) -> WrittenProduct | None:
+    """The product, as it was written, behind an equation, if that is a rounded product."""
+    return params["written"] if primitive in _ROUNDED.values() else None
 
 
-def _bind(stock: Stock, rounding: Rounding, *operands: Any) -> jax.Array:
-    return _TWINS[stock.primitive.name].bind(*operands, stock=stock, rounding=rounding)
+def _bind(written: WrittenProduct, rounding: Rounding, *operands: Any) -> jax.Array:
+    return _ROUNDED[written.primitive.name].bind(*operands, written=written, rounding=rounding)
 
 
-def _abstract(a: Any, b: Any, *rest: Any, stock: Stock, rounding: Rounding) -> Any:
+def _abstract(a: Any, b: Any, *rest: Any, written: WrittenProduct, rounding: Rounding) -> Any:
     operands = [aval.update(dtype=rounding.half, weak_type=False) for aval in (a, b)]
-    params = dict(stock.params) | {"preferred_element_type": rounding.result}
-    return stock.primitive.abstract_eval(*operands, *(() if rounding.fp8 else rest), **params)
+    params = dict(written.params) | {"preferred_element_type": rounding.result}
+    return written.primitive.abstract_eval(*operands, *(() if rounding.fp8 else rest), **params)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, stock: Stock, rounding: Rounding) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, written: WrittenProduct, rounding: Rounding
+) -> tuple[Any, Any]:
     a, b = (jnp.asarray(x).astype(rounding.half) for x in primals[:2])  # what the backward pass keeps is half
     terms = []
     for side, tangent in enumerate(tangents[:2]):
         if not isinstance(tangent, ad.Zero):
             linear = dataclasses.replace(rounding, measured=tuple(_with(rounding.measured, side, False)))
-            terms.append(_bind(stock, linear, *_with((a, b), side, tangent), *primals[2:]))
-    result = _bind(stock, rounding, a, b, *primals[2:])
+            terms.append(_bind(written, linear, *_with((a, b), side, tangent), *primals[2:]))
+    result = _bind(written, rounding, a, b, *primals[2:])
     return result, functools.reduce(jax.lax.add, terms) if terms else ad.Zero(jax.typeof(result).to_tangent_aval())
 
 
@@ -73,7 +75,7 @@ def _with(items: Sequence[Any], index: int, item: Any) -> list[Any]:
     return put(items, [index], [item])
 
 
-def _transpose(cotangent: Any, *operands: Any, stock: Stock, rounding: Rounding) -> list[Any]:
+def _transpose(cotangent: Any, *operands: Any, written: WrittenProduct, rounding: Rounding) -> list[Any]:
     nothing = [None] * len(operands)
     if isinstance(cotangent, ad.Zero):
         return nothing
@@ -86,36 +88,38 @@ def _transpose(cotangent: Any, *operands: Any, stock: Stock, rounding: Rounding)
         formats, measured = (fp8.GRADIENT, fp8.FORWARD), (False, rounding.measured[1 - side])
         backward = dataclasses.replace(backward, fp8=formats, measured=measured)
         magnitudes, rest = [rest[1 - side]] * 2, ()
-    rule = _transposed(stock, side, aval.update(dtype=rounding.half, weak_type=False))
+    rule = _transposed(written, side, aval.update(dtype=rounding.half, weak_type=False))
     gradient = _reround(rule, backward, [cotangent.astype(rounding.half), known, *rest], magnitudes)
     return _with(nothing, side, gradient.astype(aval.dtype))
 
 
 @functools.lru_cache(4096)
-def _transposed(stock: Stock, side: int, aval: Any) -> Callable[..., Any]:
+def _transposed(written: WrittenProduct, side: int, aval: Any) -> Callable[..., Any]:
     def rule(cotangent: Any, known: Any, *rest: Any) -> Any:
-        return jax.linear_transpose(lambda x: stock(*_with((known, known), side, x), *rest), aval)(cotangent)[0]
+        return jax.linear_transpose(lambda x: written(*_with((known, known), side, x), *rest), aval)(cotangent)[0]
 
     return rule
 
 
-def _batch(operands: Sequence[Any], dims: Sequence[Any], *, stock: Stock, rounding: Rounding) -> tuple[Any, int]:
+def _batch(
+    operands: Sequence[Any], dims: Sequence[Any], *, written: WrittenProduct, rounding: Rounding
+) -> tuple[Any, int]:
     if rounding.fp8:  # cuBLASLt takes one scale a tensor, and each example needs its own
         operands, dims, rounding = operands[:2], dims[:2], dataclasses.replace(rounding, fp8=None)
-    return _reround(_batched(stock, tuple(dims)), rounding, operands), 0
+    return _reround(_batched(written, tuple(dims)), rounding, operands), 0
 
 
 @functools.lru_cache(4096)
-def _batched(stock: Stock, dims: tuple[Any, ...]) -> Callable[..., Any]:
-    return jax.vmap(lambda *operands: stock(*operands), dims)
+def _batched(written: WrittenProduct, dims: tuple[Any, ...]) -> Callable[..., Any]:
+    return jax.vmap(lambda *operands: written(*operands), dims)
 
 
 def _reround(rule: Callable[..., Any], rounding: Rounding, args: Sequence[Any], extra: Sequence[Any] = ()) -> Any:
-    """Runs `rule`, which moves axes around one stock product, with the twin in that product's place."""
+    """Runs `rule`, which moves axes around one product, with that product rounded."""
 
     def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
         if step.primitive.name in PRODUCTS:
-            return [_bind(Stock.of(step), rounding, *operands, *extra)]
+            return [_bind(WrittenProduct.of(step), rounding, *operands, *extra)]
         return as_written(step, operands)
 
     avals = [jax.typeof(x) for x in args]
@@ -123,9 +127,9 @@ def _reround(rule: Callable[..., Any], rounding: Rounding, args: Sequence[Any], 
     return evaluate(flatten(jax.make_jaxpr(rule)(*avals)), args, run)[0]
 
 
-@functools.partial(jax.jit, static_argnames=("stock", "rounding"))
-def _eager(*operands: Any, stock: Stock, rounding: Rounding) -> jax.Array:
-    return _bind(stock, rounding, *operands)
+@functools.partial(jax.jit, static_argnames=("written", "rounding"))
+def _eager(*operands: Any, written: WrittenProduct, rounding: Rounding) -> jax.Array:
+    return _bind(written, rounding, *operands)
 
 
 def _implementation(*operands: Any, **params: Any) -> jax.Array:
@@ -133,16 +137,16 @@ def _implementation(*operands: Any, **params: Any) -> jax.Array:
         return _eager(*operands, **params)
 
 
-def _twin(name: str) -> Primitive:
-    twin = Primitive(f"rounded_{name}")
-    twin.def_impl(_implementation)
-    twin.def_effectful_abstract_eval(_abstract)
-    ad.primitive_jvps[twin] = _jvp
-    ad.primitive_transposes[twin] = _transpose
-    internals.define_batching(twin, _batch)
+def _define(name: str) -> Primitive:
+    rounded = Primitive(f"rounded_{name}")
+    rounded.def_impl(_implementation)
+    rounded.def_effectful_abstract_eval(_abstract)
+    ad.primitive_jvps[rounded] = _jvp
+    ad.primitive_transposes[rounded] = _transpose
+    internals.define_batching(rounded, _batch)
     for platform in (None, "cpu", "cuda"):
-        mlir.register_lowering(twin, functools.partial(lower_product, platform=platform), platform=platform)
-    return twin
+        mlir.register_lowering(rounded, functools.partial(lower_product, platform=platform), platform=platform)
+    return rounded
 
 
-_TWINS = {name: _twin(name) for name in PRODUCTS}
+_ROUNDED = {name: _define(name) for name in PRODUCTS}

@@ -1,4 +1,4 @@
-"""What a rounded product is: a stock product, and how it rounds."""
+"""What a rounded product is: a product as it was written, and how it rounds."""
 
 import dataclasses
 from typing import Any
@@ -12,7 +12,7 @@ from mpjax._base.dtypes import short_name
 from mpjax._transform.ir.graph import Step
 
 
-def headroom(half: Any) -> float:
+def range_margin(half: Any) -> float:
     """How many times too small to compute a half result that stands in for a float32 one, for the sake of range."""
     return 16.0 if half == jnp.float16 else 1.0
 
@@ -47,14 +47,14 @@ class Rounding:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Stock:
-    """A stock product with its parameters."""
+class WrittenProduct:
+    """One of JAX's product primitives, with its parameters."""
 
     primitive: Primitive
     params: tuple[tuple[str, Any], ...]
 
     @classmethod
-    def of(cls, eqn: Step) -> "Stock":
+    def of(cls, eqn: Step) -> "WrittenProduct":
         return cls(eqn.primitive, tuple((eqn.params | {"precision": None, "preferred_element_type": None}).items()))
 
     def __call__(self, *operands: Any, **changes: Any) -> jax.Array:

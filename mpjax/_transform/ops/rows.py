@@ -1,23 +1,18 @@
-"""Operations along the last axis, of classes or keys, in forms that XLA runs in few passes."""
+"""Operations along the last axis, of classes or keys, in forms that XLA runs in few passes.
+
+The reductions take the number of `classes`. A row may be longer, with copies of its last class for alignment. They
+also take each operand twice: `x` to differentiate, and `again` to compute from. XLA would otherwise store costly
+work that both passes share, such as a soft cap, in float32.
+"""
 
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
-from mpjax._base.internals import define_batching, is_partitioned
+from mpjax._transform.ops.define import define
 from mpjax._transform.ops.halves import half_cotangent
-
-
-def reduce(primitive: Any, params: Any, classes: int, x: jax.Array) -> jax.Array:
-    """A reduction over the classes."""
-    x = jnp.broadcast_to(x, (*x.shape[:-1], classes))
-    if primitive.name == "reduce_max" and x.dtype == jnp.float32:
-        return _largest(x)
-    return primitive.bind(x, **(dict(params) | {"axes": (x.ndim - 1,)}))[..., None]
 
 
 def softmax_statistics(x: jax.Array) -> tuple[jax.Array, ...]:
@@ -40,65 +35,94 @@ def _in_one_pass(x: jax.Array) -> list[jax.Array]:
     return [top[..., None], total[..., None]]
 
 
-def _lower(context: Any, x: Any) -> Any:
+_statistics = define(
+    "softmax_statistics",
+    _in_two_passes,
+    lambda x: [x.update(shape=(*x.shape[:-1], 1))] * 2,
     # XLA can sum or maximise along a sharded axis, but gathers the parts for any other reduction.
-    return mlir.lower_fun(_in_two_passes if is_partitioned(context) else _in_one_pass)(context, x)
+    backend=lambda target, _: None if target.partitioned else _in_one_pass,
+    multiple_results=True,
+)
 
 
-_statistics = Primitive("softmax_statistics")
-_statistics.multiple_results = True
-_statistics.def_impl(_in_two_passes)
-_statistics.def_abstract_eval(lambda x: [x.update(shape=(*x.shape[:-1], 1))] * 2)
-define_batching(_statistics, lambda xs, dims: (_statistics.bind(jnp.moveaxis(xs[0], dims[0], 0)), [0, 0]))
-mlir.register_lowering(_statistics, _lower)
+def _only(classes: int, fill: Any, x: Any) -> jax.Array:
+    """`x` with a value for each class, and `fill` for the copies."""
+    if x.shape[-1] <= classes:
+        return jnp.broadcast_to(x, (*x.shape[:-1], classes))
+    return jnp.where(_counting(x) < classes, x, jnp.asarray(fill, x.dtype))
 
 
-@jax.custom_jvp
-def _largest(x: jax.Array) -> jax.Array:
-    return softmax_statistics(x)[0]
+def _counting(x: Any) -> jax.Array:
+    return jax.lax.broadcast_to_rank(jnp.arange(x.shape[-1]), x.ndim)
 
 
-@_largest.defjvp
-def _largest_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _largest(*primals), jax.jvp(lambda x: x.max(-1, keepdims=True), primals, tangents)[1]
+def reduce(primitive: Any, params: Any, classes: int, again: Any, x: Any) -> jax.Array:
+    """Any reduction over the classes."""
+
+    def plain(x: Any) -> jax.Array:
+        fill = {"reduce_sum": 0, "reduce_max": -jnp.inf, "reduce_min": jnp.inf}.get(primitive.name)
+        x = (
+            _only(classes, fill, x)
+            if x.shape[-1] == 1 or fill == 0 or (fill and jnp.issubdtype(x.dtype, jnp.floating))
+            else x
+        )
+        return primitive.bind(x, **(dict(params) | {"axes": (x.ndim - 1,)}))[..., None]
+
+    if primitive.name == "reduce_max" and x.dtype == jnp.float32:
+        return _differentiated_as(plain, x, softmax_statistics(_only(classes, -jnp.inf, again))[0])
+    value = plain(again)
+    return _differentiated_as(plain, x, value) if jnp.issubdtype(value.dtype, jnp.floating) else value
 
 
-def sum_of_exponentials(classes: int, x: jax.Array, shift: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _differentiated_as(fun: Any, x: Any, value: Any) -> jax.Array:
+    return value
+
+
+@_differentiated_as.defjvp
+def _differentiated_as_jvp(fun: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _differentiated_as(fun, *primals), jax.jvp(fun, primals[:1], tangents[:1])[1]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def sum_of_exponentials(classes: int, again: Any, x: Any, shift: Any) -> jax.Array:
     """`exp(x - shift).sum(-1)` for one shift a row, in the pass that finds the maximum."""
-    return _sum_of_exponentials(jnp.broadcast_to(x, (*x.shape[:-1], classes)), shift)
+    top, total = softmax_statistics(_only(classes, -jnp.inf, again))
+    return jnp.where(top == -jnp.inf, 0, total) * jnp.exp(top - shift)
 
 
-@jax.custom_jvp
-def _sum_of_exponentials(x: jax.Array, shift: jax.Array) -> jax.Array:
-    top, total = softmax_statistics(x)
-    return total * jnp.exp(top - shift)
+@sum_of_exponentials.defjvp
+def _sum_of_exponentials_jvp(classes: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (_, x, shift), total = primals, sum_of_exponentials(classes, *primals)
+    return total, _only(classes, 0, jnp.exp(x - shift) * tangents[1]).sum(-1, keepdims=True) - total * tangents[2]
 
 
-@_sum_of_exponentials.defjvp
-def _sum_of_exponentials_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (x, shift), total = primals, _sum_of_exponentials(*primals)
-    return total, (jnp.exp(x - shift) * tangents[0]).sum(-1, keepdims=True) - total * tangents[1]
+def pick(classes: int, fill: Any, clips: bool, again: Any, x: Any, label: Any) -> jax.Array:
+    """One class of each row. A label out of range gives `fill`, or if that is None the nearest class.
 
-
-def pick(classes: int, fill: Any, x: jax.Array, label: jax.Array) -> jax.Array:
-    """One class of each row. A label out of range gives `fill`, or if that is None the nearest class."""
+    As in JAX, that class gets the gradient only if the gather `clips`.
+    """
     label = jnp.broadcast_to(label.astype(jnp.int32), (*x.shape[:-1], 1))
     within = jnp.clip(label, 0, classes - 1)
-    picked = _take(jnp.broadcast_to(x, (*x.shape[:-1], classes)), within)
-    return picked if fill is None else jnp.where(label == within, picked, fill)
+    again, x = (_only(classes, 0, y) if y.shape[-1] == 1 else y for y in (again, x))
+    picked = jnp.take_along_axis(again, within, -1, mode="promise_in_bounds")
+    picked = _picked(x, within if clips else jnp.where(label == within, label, -1), picked)
+    return picked if fill is None else jnp.where(label == within, picked, jnp.asarray(fill, picked.dtype))
 
 
 @jax.custom_jvp
-def _take(x: jax.Array, label: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(x, label, -1, mode="promise_in_bounds")
+def _picked(x: Any, label: Any, value: Any) -> jax.Array:
+    return value
 
 
-@_take.defjvp
-def _take_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+@_picked.defjvp
+def _picked_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """A masked sum transposes to a select that fuses with the softmax's gradient; a gather, to a scatter."""
-    x, label = primals
-    is_label = jax.lax.broadcast_to_rank(jnp.arange(x.shape[-1]), x.ndim) == label
-    return _take(x, label), jnp.where(is_label, tangents[0], 0).sum(-1, keepdims=True)
+    x, label, _ = primals
+    return _picked(*primals), jnp.where(_counting(x) == label, tangents[0], 0).sum(-1, keepdims=True)
+
+
+REDUCTIONS = (reduce, sum_of_exponentials, pick)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -4,7 +4,6 @@ import dataclasses
 import warnings
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from mpjax._base import internals
@@ -88,9 +87,3 @@ class Target:
         else:
             return
         warnings.warn(f"mpjax: {card} {problem}.", stacklevel=1)  # a lowering has no frame of the user's to blame
-
-
-def has_capability(major: int, minor: int) -> bool:
-    """Whether every card is this recent. With no card, a CUDA program is being compiled for another machine."""
-    cards = [device for device in jax.local_devices() if device.platform == "gpu"]
-    return all(tuple(map(int, card.compute_capability.split("."))) >= (major, minor) for card in cards)

@@ -14,20 +14,24 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from mpjax._transform.ops.define import define
 from mpjax._transform.ops.product import rounded_product
-from mpjax._transform.ops.rounding import Rounding, Stock
+from mpjax._transform.ops.rounding import Rounding, WrittenProduct
 from mpjax._transform.ops.target import Target
 
 # With fewer elements than this, the loop's two small kernels cost more than the pass over memory that it saves.
 MIN_SIZE = 2**22
 
 
-def updated(combine: Callable[..., Any], stock: Stock, rounding: Rounding, matrix: Any, *operands: Any) -> jax.Array:
+def updated(
+    combine: Callable[..., Any], written: WrittenProduct, rounding: Rounding, matrix: Any, *operands: Any
+) -> jax.Array:
     """`combine(a @ b + bias, matrix)`, where `operands` are `a`, `b` and perhaps a bias of one row."""
-    return _update.bind(matrix, *operands, combine=combine, stock=stock, rounding=rounding)
+    return _update.bind(matrix, *operands, combine=combine, written=written, rounding=rounding)
 
 
-def _reference(matrix: Any, a: Any, b: Any, *bias: Any, combine: Any, stock: Stock, rounding: Rounding) -> jax.Array:
-    return combine(sum(bias, rounded_product(stock, rounding, a, b).reshape(matrix.shape)), matrix)
+def _reference(
+    matrix: Any, a: Any, b: Any, *bias: Any, combine: Any, written: WrittenProduct, rounding: Rounding
+) -> jax.Array:
+    return combine(sum(bias, rounded_product(written, rounding, a, b).reshape(matrix.shape)), matrix)
 
 
 def _in_loop(target: Target, *_: Any, **params: Any) -> Callable[..., Any] | None:

@@ -8,7 +8,7 @@ from mpjax._transform.ir import nested
 from mpjax._transform.ir.graph import Step
 from mpjax._transform.ir.loop import Loop
 from mpjax._transform.ir.primitives import PRODUCTS, flops, size
-from mpjax._transform.ops.product import stock_of
+from mpjax._transform.ops.product import written_product
 from mpjax._transform.storage.footprint import INLINE
 
 # What a current card multiplies and adds in the time in which it moves one byte.
@@ -22,7 +22,7 @@ def arithmetic(step: Step) -> float:
     """The FLOPs of the matmuls and convolutions in a step."""
     if isinstance(step, Loop):
         return step.length * sum(map(arithmetic, step.body.steps))
-    if written := stock_of(step.primitive, step.params):
+    if written := written_product(step.primitive, step.params):
         return flops(step.replace(primitive=written.primitive, params=dict(written.params)))
     if step.primitive.name in PRODUCTS:
         return flops(step)

@@ -51,7 +51,7 @@ def _product_behind(graph: Graph, atom: Atom) -> tuple[Step | None, Sequence[Ato
         whole = [x for x in variables(step.invars) if size(x) == size(atom)]
         name = step.primitive.name
         if name == "rounded_dot_general":
-            _, (batch, _) = dict(step.params["stock"].params)["dimension_numbers"]
+            _, (batch, _) = dict(step.params["written"].params)["dimension_numbers"]
             is_plain = len(step.invars) == 2 and not batch and atom.aval.dtype == last.aval.dtype
             fits = all(size(x) == _columns(step) and x.aval.dtype == last.aval.dtype for x in bias)
             return (step, bias) if is_plain and fits and not step.params["rounding"].fp8 else (None, ())
@@ -74,12 +74,12 @@ def _keeps_values(step: Step, last: Atom) -> bool:
 
 
 def _columns(product: Step) -> int:
-    (_, summed), _ = dict(product.params["stock"].params)["dimension_numbers"]
+    (_, summed), _ = dict(product.params["written"].params)["dimension_numbers"]
     return count(n for axis, n in enumerate(product.invars[1].aval.shape) if axis not in summed)
 
 
 def _apply(combine: Any, product: Step, other: Any, a: Any, b: Any, *bias: Any) -> list[jax.Array]:
     matrix, rows = other.reshape(-1, _columns(product)), [x.reshape(1, -1) for x in bias]
-    stock, rounding = product.params["stock"], product.params["rounding"]
+    written, rounding = product.params["written"], product.params["rounding"]
     a, b = (jnp.asarray(x).astype(rounding.half) for x in (a, b))
-    return [update.updated(combine, stock, rounding, matrix, a, b, *rows).reshape(other.shape)]
+    return [update.updated(combine, written, rounding, matrix, a, b, *rows).reshape(other.shape)]

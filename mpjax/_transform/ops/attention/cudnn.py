@@ -5,7 +5,7 @@ of JAX's own partitioning, which raises on layouts that it does not expect.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,65 +14,71 @@ import jax.numpy as jnp
 from mpjax._base.internals import CUDNN_FORWARD, CUDNN_KERNELS, cudnn_kernel_params
 from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import Graph, Step, as_written, evaluate
-from mpjax._transform.ir.subsets import put
-from mpjax._transform.ops.target import has_capability
+from mpjax._transform.ops.attention.layout import floor, padded, summed_like
+from mpjax._transform.ops.kernel import Arrays
+from mpjax._transform.ops.target import Target
 
-MAX_HEAD_SIZE = 256  # half that before Hopper
-
-
-def can_run(config: Any, avals: Sequence[Any]) -> bool:
-    """Whether cuDNN is installed and takes these shapes on this card, backward pass included."""
-    q, k, v, *rest = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
-    if not all(isinstance(dim, int) and dim for dim in (*q.shape, *k.shape)) or not has_capability(8, 0):
-        return False
-    if q.shape[-1] > (MAX_HEAD_SIZE if has_capability(9, 0) else MAX_HEAD_SIZE // 2):
-        return False
-    try:
-        jax.eval_shape(lambda *args: forward(config, *args), q, k, v, *rest[3 * (len(rest) > 2) :])
-    except (NotImplementedError, RuntimeError):
-        return False
-    return True
+# A launch grid holds no more heads or examples than this.
+_MAX_GRID = 65535
 
 
-def forward(config: Any, q: Any, k: Any, v: Any, *bias: Any) -> list[jax.Array]:
-    """The output and the rows' log-sum-exp."""
-    args = _merged(config, q, k, v, *bias)
-    graph = _trace(config, args)
-    kernel = next(step for step in graph.steps if step.primitive is CUDNN_FORWARD)
-    out, normaliser = evaluate(
-        Graph(graph.inputs, graph.steps, kernel.outvars, graph.constants).pruned(), [args[0], *args], _bare
+def can_run(target: Target, config: Any, q: Any, k: Any) -> bool:
+    """Whether cuDNN takes these shapes on this card, backward pass included."""
+    has_shape = all(isinstance(dim, int) and dim for dim in (*q.shape, *k.shape))
+    return (
+        has_shape
+        and math.prod(q.shape[-3:-1]) <= _MAX_GRID
+        and target.takes_attention(q.shape[-1], config.bias_gradient)
     )
-    return [_like(q, out), normaliser.swapaxes(1, 2)[:, : q.shape[-4]].reshape(q.shape[:-1])]
 
 
-def backward(config: Any, q: Any, k: Any, v: Any, out: Any, normaliser: Any, cotangent: Any, *bias: Any) -> list[Any]:
+def forward(config: Any, **operands: Any) -> list[jax.Array]:
+    """The output and the rows' log-sum-exp."""
+
+    def run(args: Arrays) -> Sequence[Any]:
+        graph = _trace(config, args)
+        kernel = next(step for step in graph.steps if step.primitive is CUDNN_FORWARD)
+        only = Graph(graph.inputs, graph.steps, kernel.outvars, graph.constants).pruned()
+        return evaluate(only, jax.tree.leaves((args["q"], args)), _bare)
+
+    q, (out, normaliser) = operands["q"], _in_grids(run, _merged(config, operands))
+    length = q.shape[-4]
+    return [
+        out[:, :length].reshape(q.shape),
+        normaliser[..., :length].reshape(*q.shape[:-4], *q.shape[-3:-1], length, 1),
+    ]
+
+
+def backward(config: Any, **operands: Any) -> list[jax.Array]:
     """The gradients of the queries, keys, values and, if asked, the bias."""
-    args = _merged(config, q, k, v, *bias)
-    out, normaliser, cotangent = (_as_queries(x, bool(bias)) for x in (out, normaliser[..., None], cotangent))
 
-    def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
-        if step.primitive is CUDNN_FORWARD:  # it has run already
-            return out, normaliser[..., 0].swapaxes(1, 2)
-        return _bare(step, operands, config.bias_gradient)
+    def run(args: Arrays) -> Sequence[Any]:
+        out, normaliser, pull = (args.pop(name) for name in ("out", "normaliser", "pull"))
 
-    dq, dk, dv, *dbias = evaluate(_trace(config, args), [cotangent, *args], run)
-    gradients = [_like(q, dq), *(x[:, : k.shape[-3]].reshape(k.shape) for x in (dk, dv))]
+        def run_step(step: Step, given: Sequence[Any]) -> Sequence[Any]:
+            has_run = step.primitive is CUDNN_FORWARD
+            return (out, normaliser) if has_run else _bare(step, given, config.bias_gradient)
+
+        return evaluate(_trace(config, args), jax.tree.leaves((pull, args)), run_step)
+
+    q, k, args = operands["q"], operands["k"], _merged(config, operands)
+    dq, dk, dv, *dbias = _in_grids(run, args)
+    gradients = [dq[:, : q.shape[-4]].reshape(q.shape), *(x[:, : k.shape[-3]].reshape(k.shape) for x in (dk, dv))]
     if config.bias_gradient:
-        shape = _bias_shape(config, q, bias[0])
-        total = dbias[0][..., : shape[-2], : shape[-1]].astype(jnp.float32).reshape(shape)
-        gradients.append(total.sum([i for i, dim in enumerate(bias[0].shape) if dim == 1], keepdims=True))
+        shape = _bias_shape(config, q, operands["bias"])
+        total = dbias[0][..., : shape[-2], : shape[-1]].astype(jnp.float32)
+        total = total.sum(0) if len(args["bias"]) == 1 else total  # each launch has its own
+        gradients.append(summed_like(total.reshape(shape), operands["bias"]))
     return gradients
 
 
-def floor(half: Any) -> float:
-    """The bias that hides a key. cuDNN needs a finite one."""
-    return -6e4 if half == jnp.float16 else -(2.0**40)
-
-
-def padded(x: Any, axis: int, length: int, fill: float = 0.0) -> jax.Array:
-    """`x`, filled up to `length` along `axis`."""
-    padding = put([(0, 0)] * x.ndim, [axis % x.ndim], [(0, length - x.shape[axis])])
-    return x if x.shape[axis] == length else jnp.pad(x, padding, constant_values=fill)
+def _in_grids(run: Callable[[Arrays], Sequence[Any]], args: Arrays) -> list[jax.Array]:
+    """Runs a batch that is too large for one launch in several."""
+    starts = range(0, len(args["q"]), _MAX_GRID)
+    parts = [
+        run({name: x[start : start + _MAX_GRID] if len(x) > 1 else x for name, x in args.items()}) for start in starts
+    ]
+    return [jnp.concatenate(results) for results in zip(*parts)]
 
 
 def _bias_shape(config: Any, q: Any, bias: Any) -> tuple[int, ...]:
@@ -86,45 +92,57 @@ def _bias_shape(config: Any, q: Any, bias: Any) -> tuple[int, ...]:
     )
 
 
-def _merged(config: Any, q: Any, k: Any, v: Any, *bias: Any) -> list[Any]:
-    """The operands with one batch axis and one axis of heads. With a bias, cuDNN needs even lengths."""
-    args = [_as_queries(q, bool(bias)), *(_as_queries(x[..., None, :], bool(bias)) for x in (k, v))]
-    for x in bias:
-        shape = _bias_shape(config, q, x)
-        x = jnp.broadcast_to(x.astype(q.dtype), shape).reshape(math.prod(shape[:-4]), -1, *shape[-2:])
-        args.append(_even(_even(x, 3, floor(q.dtype)), 2))
+def _merged(config: Any, operands: Arrays) -> Arrays:
+    """The operands with one batch axis and one axis of heads, and of lengths that are safe."""
+    q, has_bias = operands["q"], "bias" in operands
+    batch, queries, keys = math.prod(q.shape[:-4]), q.shape[-4], operands["k"].shape[-3]
+    if has_bias:
+        # A bias needs even lengths. With one, 64 keys past a multiple of 128 are reported to give NaN in the gradient.
+        queries, keys = queries + queries % 2, keys + keys % 2
+        keys += 64 * (keys % 128 == 64)
+        queries = keys if config.causal else queries
+    args = {}
+    for name, x in operands.items():
+        if name == "bias":
+            shape = _bias_shape(config, q, x)
+            x = jnp.broadcast_to(x.astype(q.dtype), shape).reshape(math.prod(shape[:-4]), -1, *shape[-2:])
+            args[name] = padded(padded(x, 3, keys, floor(q.dtype)), 2, queries)
+        elif name == "lengths":
+            args[name] = jnp.broadcast_to(x[..., 0, 0, 0, 0], q.shape[:-4]).ravel()
+            args["all_queries"] = jnp.full_like(args[name], queries)
+        elif name == "normaliser":
+            args[name] = padded(x.reshape(batch, -1, q.shape[-4]), 2, queries)
+        else:
+            x = x[..., None, :] if name in "kv" else x
+            args[name] = padded(x.reshape(batch, x.shape[-4], -1, x.shape[-1]), 1, keys if name in "kv" else queries)
     return args
 
 
-def _as_queries(x: Any, even: bool) -> jax.Array:
-    x = x.reshape(-1, x.shape[-4], x.shape[-3] * x.shape[-2], x.shape[-1])
-    return _even(x, 1) if even else x
+def _trace(config: Any, args: Arrays) -> Graph:
+    """The graph from a cotangent and the leaves of `args` to the gradients."""
 
+    def gradients(pull: Any, args: Arrays) -> Any:
+        def attention(*smooth: Any) -> jax.Array:
+            return jax.nn.dot_product_attention(
+                *smooth,
+                scale=config.scale,
+                is_causal=config.causal,
+                query_seq_lengths=args.get("all_queries"),
+                key_value_seq_lengths=args.get("lengths"),
+                local_window_size=None if config.window is None else (config.window - 1, 0),
+                implementation="cudnn",
+            )
 
-def _like(q: Any, x: Any) -> jax.Array:
-    return x[:, : q.shape[-4]].reshape(q.shape)
-
-
-def _even(x: Any, axis: int, fill: float = 0.0) -> jax.Array:
-    return padded(x, axis, x.shape[axis] + x.shape[axis] % 2, fill)
-
-
-def _trace(config: Any, args: Sequence[Any]) -> Graph:
-    """The graph from a cotangent and `args` to the gradients."""
-
-    def attention(*args: Any) -> jax.Array:
-        window = None if config.window is None else (config.window - 1, 0)
-        return jax.nn.dot_product_attention(
-            *args, scale=config.scale, is_causal=config.causal, local_window_size=window, implementation="cudnn"
-        )
-
-    def gradients(cotangent: Any, *args: Any) -> Any:
-        return jax.vjp(attention, *args)[1](cotangent)[: 3 + config.bias_gradient]
+        smooth = [args[name] for name in ("q", "k", "v", "bias") if name in args]
+        return jax.vjp(attention, *smooth)[1](pull)[: 3 + config.bias_gradient]
 
     # JAX means to refuse odd lengths only with a bias, but counts its own empty placeholder as one; and it refuses
     # wide heads when compiling without a card. The graph holds neither size, so one for other sizes serves.
-    types = [jax.eval_shape(lambda x: _even(x, 1)[..., :8], x) for x in (args[0], *args[:3])]
-    return flatten(jax.make_jaxpr(gradients)(*types, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args[3:])))
+    types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in args.items()}
+    for name in "qkv":
+        batch, length, heads, _ = args[name].shape
+        types[name] = jax.ShapeDtypeStruct((batch, length + length % 2, heads, 8), args[name].dtype)
+    return flatten(jax.make_jaxpr(gradients)(types["q"], types))
 
 
 def _bare(step: Step, operands: Sequence[Any], bias_gradient: bool = False) -> Sequence[Any]:

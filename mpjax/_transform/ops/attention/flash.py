@@ -1,6 +1,7 @@
 """The forward and backward attention primitives: cuDNN where it can run, and the same arithmetic in XLA elsewhere.
 
-The choice is made when lowering, so one trace serves every platform. See `attention` for the layouts.
+Their operands are `q`, `k` and `v`; perhaps a `bias`, and `lengths`, the number of keys that each example has; and
+for the backward pass `out`, its cotangent `pull`, and `normaliser`, each row's log-sum-exp.
 """
 
 import functools
@@ -9,142 +10,146 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
 
-from mpjax._base import internals
+from mpjax._transform.ir.formula import vary_alike
 from mpjax._transform.ops.attention import cudnn
-from mpjax._transform.ops.product import rounded_einsum
-from mpjax._transform.ops.sharded import per_shard
+from mpjax._transform.ops.attention.layout import (
+    by_query_blocks,
+    floor,
+    like_queries,
+    over_keys,
+    over_queries,
+    row_dots,
+    scores_of,
+    summed_like,
+)
+from mpjax._transform.ops.define import define
+from mpjax._transform.ops.kernel import Arrays
+from mpjax._transform.ops.sharded import PerShard, per_shard
+from mpjax._transform.ops.target import Target
+
+_BLOCK = 256  # queries whose scores XLA holds at once
 
 
 class Config(NamedTuple):
-    """What is fixed about one call."""
+    """What is fixed about one call. With `window`, a query sees that many keys, up to its own."""
 
     scale: float
-    causal: bool
-    window: int | None
+    causal: bool = False
+    window: int | None = None
     bias_gradient: bool = False
 
 
-def forward(config: Config, q: Any, k: Any, v: Any, bias: Any) -> Sequence[jax.Array]:
-    """The output, and each row's log-sum-exp as `[*batch, T, K, G]`."""
-    return _forward_p.bind(q, k, v, *([] if bias is None else [bias]), config=config)
+def forward(config: Config, q: Any, **others: Any) -> Sequence[jax.Array]:
+    """The output and the normaliser. Operands that are None are left out."""
+    return _bind(_forward_p, config, {"q": q} | others)
 
 
-def backward(config: Config, *args: Any) -> Sequence[jax.Array]:
-    """From `q, k, v, out, normaliser, cotangent, bias`, the gradients of the first three and, if asked, the bias."""
-    return _backward_p.bind(*(x for x in args if x is not None), config=config)
+def backward(config: Config, q: Any, **others: Any) -> Arrays:
+    """The gradients of `q`, `k`, `v` and, if the config asks, `bias`."""
+    return dict(zip(("q", "k", "v", "bias"), _bind(_backward_p, config, {"q": q} | others)))
 
 
-def _band(config: Config, queries: jax.Array, keys: int) -> jax.Array:
-    behind = queries[:, None] - jnp.arange(keys)[None]
+def _bind(primitive: Any, config: Config, operands: Arrays) -> Sequence[jax.Array]:
+    given = {name: x for name, x in operands.items() if x is not None}
+    return primitive.bind(*vary_alike(*given.values()), config=config, names=tuple(given))
+
+
+def band(config: Config, positions: Any, keys: int) -> jax.Array:
+    """Which keys a causal kernel shows to the queries at `positions`, which are laid out like the scores."""
+    behind = positions - along(-1, keys, positions.ndim)
     return (behind >= 0) & (behind < (config.window or keys))
 
 
-def _scores(config: Config, q: Any, k: Any, bias: Sequence[Any]) -> jax.Array:
-    scores = rounded_einsum("...tkgh,...skh->...kgts", q, k, q.dtype, jnp.float32) * config.scale
-    if bias:
-        scores += bias[0].astype(q.dtype).astype(jnp.float32)
-    if config.causal:
-        scores = jnp.where(_band(config, jnp.arange(q.shape[-4]), k.shape[-3]), scores, -jnp.inf)
-    return scores
+def along(axis: int, length: int, rank: int) -> jax.Array:
+    """The positions along one axis of the scores."""
+    return jax.lax.broadcasted_iota(jnp.int32, [length if i == axis % rank else 1 for i in range(rank)], axis % rank)
 
 
-def plain_forward(config: Config, q: Any, k: Any, v: Any, *bias: Any) -> list[jax.Array]:
-    """`forward`, in XLA."""
-    scores = _scores(config, q, k, bias)
-    top = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
-    exponentials = jnp.exp(scores - top)
-    total = exponentials.sum(-1, keepdims=True)
-    out = rounded_einsum("...kgts,...skh->...tkgh", exponentials / total, v, q.dtype, q.dtype)
-    return [out, jnp.moveaxis((top + jnp.log(total))[..., 0], -1, -3)]
+def _scores(config: Config, q: Any, k: Any, masks: Arrays) -> jax.Array:
+    scores = scores_of(q, k) * config.scale
+    if "bias" in masks:
+        scores += masks["bias"].astype(k.dtype).astype(jnp.float32)
+    if "lengths" in masks:
+        scores = jnp.where(along(-1, k.shape[-3], q.ndim) < masks["lengths"], scores, -jnp.inf)
+    return jnp.where(band(config, masks["positions"], k.shape[-3]), scores, -jnp.inf) if config.causal else scores
 
 
-def plain_backward(
-    config: Config, q: Any, k: Any, v: Any, out: Any, normaliser: Any, cotangent: Any, *bias: Any
-) -> list[jax.Array]:
-    """`backward`, in XLA."""
-    product = functools.partial(rounded_einsum, half=q.dtype, result=jnp.float32)
-    weights = jnp.exp(_scores(config, q, k, bias) - jnp.moveaxis(normaliser, -3, -1)[..., None])
-    pulls = product("...tkgh,...skh->...kgts", cotangent, v)
-    dscores = weights * (pulls - (weights * pulls).sum(-1, keepdims=True))
-    dq = product("...kgts,...skh->...tkgh", dscores, k) * config.scale
-    dk = product("...kgts,...tkgh->...skh", dscores, q) * config.scale
-    dv = product("...kgts,...tkgh->...skh", weights, cotangent)
-    gradients = [x.astype(q.dtype) for x in (dq, dk, dv)]
-    if config.bias_gradient:
-        gradients.append(dscores.sum([i for i, dim in enumerate(bias[0].shape) if dim == 1], keepdims=True))
-    return gradients
+def plain_forward(config: Config, q: Any, k: Any, v: Any, **masks: Any) -> list[jax.Array]:
+    """`forward` in XLA. Like cuDNN it rounds the exponentials, and divides by their float32 sum last."""
+
+    def block(q: Any, masks: Arrays) -> Any:
+        scores = _scores(config, q, k, masks)
+        top = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+        exponentials = jnp.exp(scores - top)
+        total = exponentials.sum(-1, keepdims=True)
+        return (over_keys(exponentials, v) / like_queries(total)).astype(q.dtype), top + jnp.log(total), ()
+
+    return list(by_query_blocks(block, _BLOCK, q, masks | {"positions": along(-2, q.shape[-4], q.ndim)})[:2])
 
 
-def on_each_shard(kernel: Callable[..., Any], config: Config, avals: Sequence[Any]) -> Callable[..., Any]:
+def plain_backward(config: Config, q: Any, k: Any, v: Any, out: Any, pull: Any, **masks: Any) -> list[jax.Array]:
+    """`backward` in XLA. Like cuDNN it takes each row's mean cotangent from the rounded output."""
+
+    def block(rows: Any, masks: Arrays) -> Any:
+        q, out, pull = rows
+        weights = jnp.exp(_scores(config, q, k, masks) - masks["normaliser"])
+        dscores = weights * (scores_of(pull, v) - row_dots(pull, out))
+        dbias = [summed_like(dscores, masks["bias"])] if config.bias_gradient else []
+        dscores *= config.scale
+        return over_keys(dscores, k), dbias, (over_queries(dscores, q), over_queries(weights, pull))
+
+    masks |= {"positions": along(-2, q.shape[-4], q.ndim)}
+    dq, dbias, (dk, dv) = by_query_blocks(block, _BLOCK, (q, out, pull), masks)
+    return [*(x.astype(q.dtype) for x in (dq, dk, dv)), *dbias]
+
+
+def on_each_shard(kernel: Callable[..., Any], config: Config, types: Arrays) -> PerShard:
     """A forward or backward kernel that XLA may split by batch, by head and by query."""
-    batch = [f"b{i}" for i in range(avals[0].ndim - 4)]
-    q, k = [*batch, "t", "k", "g", "h"], [*batch, "s", "k", "h"]
-    is_forward, has_bias = len(avals) < 6, len(avals) in (4, 7)
-    scores = zip([*batch, "k", "g", "t", "s"], avals[-1].shape)
-    bias = [[f"one_{name}" if dim == 1 else name for name, dim in scores]] * has_bias
-    operands = [q, k, k, *bias] if is_forward else [q, k, k, q, q[:-1], q, *bias]
-    results = [q, q[:-1]] if is_forward else [q, k, k, *bias * config.bias_gradient]
+    batch = [f"b{i}" for i in range(types["q"].ndim - 4)]
+    q, k, rows = [*batch, "t", "k", "g", "h"], [*batch, "s", "k", "h"], [*batch, "k", "g", "t", "one_s"]
+    labels = {"q": q, "k": k, "v": k, "out": q, "pull": q, "normaliser": rows}
+    for name in types.keys() - labels.keys():
+        labels[name] = [f"one_{x}" if dim == 1 else x for x, dim in zip([*rows[:-1], "s"], types[name].shape)]
+    results = [q, k, k, *([labels["bias"]] if config.bias_gradient else [])] if "pull" in types else [q, rows]
 
     def on_shard(*args: Any, places: Any = ()) -> Any:
+        operands = dict(zip(types, args))
         if "t" not in places or not config.causal:
-            return kernel(config, *args)
+            return kernel(config, **operands)
         # The kernel's own causal mask starts at the first query, so that of a later shard is written out.
-        args, given = (args[:-1], args[-1]) if has_bias else (args, 0)
-        length = args[0].shape[-4]
-        visible = _band(config, jnp.arange(length) + places["t"] * length, args[1].shape[-3])
-        hiding = jnp.where(jnp.expand_dims(visible, range(args[0].ndim - 2)), given, cudnn.floor(args[0].dtype))
-        return kernel(config._replace(causal=False, window=None), *args, hiding.astype(jnp.float32))
+        length, half = args[0].shape[-4], args[0].dtype
+        visible = band(config, along(-2, length, args[0].ndim) + places["t"] * length, operands["k"].shape[-3])
+        bias = jnp.where(visible, operands.get("bias", 0), floor(half)).astype(jnp.float32)
+        return kernel(config._replace(causal=False, window=None), **operands | {"bias": bias})
 
-    return per_shard(on_shard, operands, results, split=[*batch, "t", "k", "g"], scatter={"t": "s"})
-
-
-def _forward_types(q: Any, *_: Any, config: Config) -> list[Any]:
-    rows = q.sharding.update(spec=jax.P(*q.sharding.spec[: q.ndim - 1]))
-    return [q, q.update(shape=q.shape[:-1], dtype=jnp.dtype("float32"), sharding=rows)]
+    return per_shard(on_shard, [labels[name] for name in types], results, [*batch, "t", "k", "g"], {"t": "s"})
 
 
-def _backward_types(*avals: Any, config: Config) -> list[Any]:
-    return [*avals[:3], *(avals[6:] if config.bias_gradient else ())]
+def _forward_types(q: Any, *_: Any, **__: Any) -> list[Any]:
+    shape = (*q.shape[:-4], *q.shape[-3:-1], q.shape[-4], 1)
+    return [q, q.update(shape=shape, dtype=jnp.dtype("float32"), sharding=q.sharding.update(spec=jax.P()))]
 
 
-def _define(name: str, types: Callable[..., Any], plain: Callable[..., Any], fused: Callable[..., Any]) -> Primitive:
-    primitive = Primitive(name)
-    primitive.multiple_results = True
+def _backward_types(*types: Any, config: Config, names: Sequence[str]) -> list[Any]:
+    return [types[names.index(name)] for name in ("q", "k", "v", "bias")[: 3 + config.bias_gradient]]
 
-    def implementation(*args: Any, config: Config) -> Any:
-        with jax.disable_jit(False):
-            return compiled(*args, config=config)
 
-    def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, config: Config) -> Any:  # for second derivatives
-        return jax.jvp(functools.partial(plain, config), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+def _define(name: str, types: Callable[..., Any], plain: Callable[..., Any], fused: Callable[..., Any]) -> Any:
+    def backend(target: Target, *given: Any, config: Config, names: Sequence[str]) -> Any:
+        def best(config: Config, **operands: Any) -> Any:  # a shard's shapes may not suit cuDNN
+            return (fused if cudnn.can_run(target, config, operands["q"], operands["k"]) else plain)(config, **operands)
 
-    def batch(args: Sequence[Any], dims: Sequence[Any], *, config: Config) -> Any:
-        results = primitive.bind(*internals.batched_in_front(args, dims), config=config)
-        return results, [0] * len(results)
+        operands = dict(zip(names, given))
+        if target.partitioned and cudnn.can_run(target, config, operands["q"], operands["k"]):
+            return on_each_shard(best, config, operands)
+        return functools.partial(_by_name, best, config=config, names=names)
 
-    def best(config: Config, *args: Any) -> Any:  # a shard's shapes may not suit cuDNN
-        return (fused if cudnn.can_run(config, args) else plain)(config, *args)
+    return define(name, functools.partial(_by_name, plain), types, backend=backend, multiple_results=True)
 
-    def lower(context: Any, *args: Any, config: Config, cuda: bool) -> Any:
-        run: Callable[..., Any] = functools.partial(plain, config)
-        if cuda and cudnn.can_run(config, context.avals_in):
-            if not internals.is_partitioned(context):
-                run = functools.partial(fused, config)
-            elif partitioning := internals.for_custom_partitioning(context):
-                run, context = on_each_shard(best, config, context.avals_in), partitioning
-        return mlir.lower_fun(run)(context, *args)
 
-    compiled = jax.jit(primitive.bind, static_argnames="config")
-    primitive.def_impl(implementation)
-    primitive.def_abstract_eval(types)
-    ad.primitive_jvps[primitive] = jvp
-    internals.define_batching(primitive, batch)
-    mlir.register_lowering(primitive, functools.partial(lower, cuda=False))
-    mlir.register_lowering(primitive, functools.partial(lower, cuda=True), platform="cuda")
-    return primitive
+def _by_name(fun: Callable[..., Any], *args: Any, config: Config, names: Sequence[str]) -> Any:
+    return fun(config, **dict(zip(names, args)))
 
 
 _forward_p = _define("fused_attention", _forward_types, plain_forward, cudnn.forward)

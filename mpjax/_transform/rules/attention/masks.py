@@ -1,160 +1,111 @@
-"""What happens to attention scores before the softmax, reduced to a scale, a band and a bias."""
+"""Reads the structure of what is done to the scores: a causal band, padding, and rows that may be fully masked."""
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
-from mpjax._transform.analysis import constants
-from mpjax._transform.ir.formula import Formula
+from mpjax._base.dtypes import F32
+from mpjax._transform.analysis.diagonals import ANYTHING, HIDES, Bounds, Diagonals
 from mpjax._transform.ir.match import Mismatch
+from mpjax._transform.ops.attention.terms import Term
 
-# An offset this large hides a key. In a row that holds nothing else, float32 rounds the scores away beside it.
-SWAMPS = 1e7
-
-_ARITHMETIC: dict[str, Any] = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide}
-
-
-class Term(NamedTuple):
-    """One change to the scores or the weights.
-
-    Attributes:
-        kind: "scale" by `number`; "mul", "div", "add" or "sub" with `op`; "keep" or "drop" where `op` holds,
-            the other scores becoming `number`; or "apply" `function`, a primitive with its parameters.
-        learned: Whether it adds entries of a table, as relative positions do. Those are taken never to swamp a row.
-    """
-
-    kind: str
-    op: int = -1
-    number: float = 0.0
-    function: Any = None
-    learned: bool = False
+# An input that is added to the scores is taken to be less than this, so that it lifts no causal mask. Where the
+# kernel relies on that, it is checked on the device.
+_MAX_BIAS = 1e6
 
 
 class Mask(NamedTuple):
-    """How a kernel applies the terms.
+    """What is known of the offsets that some terms give to the scores.
 
     Attributes:
-        formula: Computes the terms' operands.
-        scale: The constant factor on the scores.
-        factors: The terms that multiply the queries instead.
-        terms: The terms that make up the bias; none if there is no bias.
-        causal: Whether the kernel may skip keys after the query.
-        window: How many keys up to the query it need look at, if not all.
-        flat_rows: Whether the terms may swamp a whole row, which then weighs its least hidden keys equally.
+        terms: Those terms; none if the band is all that they do.
+        causal: Whether they hide every key after the query.
+        window: How many keys up to the query they show, if they hide the earlier ones.
+        assumed: Whether the band rests on an assumption about the inputs.
+        binary: Whether each offset is zero or one and the same number that hides its key.
+        may_hide_rows: Whether a row may be fully masked.
+        gated: Whether a hidden score may keep its derivative.
+        ungated: Whether one may lose it.
     """
 
-    formula: Formula
-    scale: float
-    factors: tuple[Term, ...]
-    terms: tuple[Term, ...]
+    terms: tuple[Term, ...] = ()
     causal: bool = False
     window: int | None = None
-    flat_rows: bool = False
-
-    @property
-    def additive(self) -> bool:
-        """Whether anything is added to the scores, as opposed to replacing them."""
-        return any(term.kind in ("add", "sub") for term in self.terms)
+    assumed: bool = False
+    binary: bool = False
+    may_hide_rows: bool = False
+    gated: bool = False
+    ungated: bool = False
 
     def __str__(self) -> str:
         band = f"causal window of {self.window}" if self.window else "causal" * self.causal
-        bias = "bias" if self.additive else "mask" * bool(self.terms)
+        bias = "bias" if any(term.adds for term in self.terms) else "mask" * bool(self.terms)
         return " with ".join(filter(None, [band, bias])) or "no mask"
 
 
-def classify(formula: Formula, terms: Sequence[Term], known: Sequence[Any], sizes: tuple[int, int]) -> Mask:
-    """Looks at the terms that depend on no input, whose recipes are in `known`, for structure."""
-    keyed = {op for op, _, layout in (*formula.inputs, *formula.counters) if layout.shape[-1] > 1}
-    for term in terms:
-        if term.kind == "apply":
-            raise Mismatch(f"its scores pass through {term.function[0].name}")
-        if term.kind in ("mul", "div") and not keyed.isdisjoint(formula.needs([term.op])):
-            raise Mismatch("its scores are multiplied by something that differs from key to key")
-    scale = math.prod(term.number for term in terms if term.kind == "scale")
-    first = next((i for i, term in enumerate(terms) if term.kind not in ("scale", "mul", "div")), len(terms))
-    factors, terms = tuple(term for term in terms[:first] if term.kind != "scale"), tuple(terms[first:])
-    fills = set()
+def final_offsets(terms: Sequence[Term]) -> tuple[Term, ...]:
+    """The last terms, which only add, replace and scale. What they hide stays hidden."""
+    return tuple(terms[max((i + 1 for i, t in enumerate(terms) if t.multiplies or t.kind == "apply"), default=0) :])
+
+
+def classify(terms: Sequence[Term], known: Mapping[int, Bounds], diagonals: Diagonals) -> Mask:
+    """The structure of terms that only add, replace and scale. `known` has the bounds of their operands."""
+    if not terms:
+        return Mask()
     for i, term in enumerate(terms):
-        if term.kind in ("mul", "div"):
-            raise Mismatch("its scores are multiplied by an array after they are masked")
-        if term.kind in ("keep", "drop"):
-            fills.add(fill := term.number * math.prod(t.number for t in terms[i:] if t.kind == "scale"))
-            if not fill <= -SWAMPS:
-                raise Mismatch(f"masked scores become {fill:g}, which is not low enough to hide them")
-    added = formula.needs([term.op for term in terms if term.kind in ("add", "sub")])
-    numbers = [c for (op, _, layout), c in zip(formula.inputs, known) if c and op in added and not layout.split]
-    if fills and any(-abs(float(constants.value_of(number).item())) in fills for number in numbers):  # type: ignore[union-attr]
-        # In a fully masked row the two kinds would tie, and only the added ones have a derivative.
-        raise Mismatch("some scores are replaced by a number that others have added to them")
-    mask = Mask(formula, scale, factors, terms, flat_rows=bool(terms))
+        fill = term.number * float(np.prod([t.number for t in terms[i:] if t.kind == "scale"]))
+        if term.replaces and not fill <= -HIDES:
+            raise Mismatch(f"masked scores become {fill:g}, which is not low enough to hide them")
+    exact = offsets(terms, known, diagonals, Bounds.between(0, 0))
+    hoped = offsets(terms, known, diagonals, Bounds.between(0, 0), _MAX_BIAS)
+    causal, window = band(hoped.high.max(0) <= -HIDES, diagonals)
+    inside = (diagonals.behind >= 0) & (diagonals.behind < (window or np.inf)) if causal else np.s_[:]
+    low, high = (x[:, inside] for x in exact)
+    assumed = causal and (diagonals.assumed or band(exact.high.max(0) <= -HIDES, diagonals) != (causal, window))
+    if -HIDES / 2 < low.min() == high.max() < HIDES / 2 and not assumed:
+        return Mask((), causal, window)
 
-    unknown = {op for (op, _, _), constant in zip(formula.inputs, known) if constant is None}
-    static = tuple(term for term in terms if term.kind == "scale" or unknown.isdisjoint(formula.needs([term.op])))
-    varies = any(term not in static and not term.learned for term in terms)
-    # With terms that vary, the band holds only if a swamped row weighs all keys equally, which is easily put right.
-    if all(term.kind == "scale" for term in static) or (varies and (mask.additive or len(fills) > 1)):
-        return mask._replace(flat_rows=varies)
-    given = tuple(constant is not None for constant in known)
-    flat, level, everything, causal, reach, banded = constants.ask(
-        _survey, [constant for constant in known if constant], formula, static, given, sizes
-    )
-    causal = bool(causal) and sizes[0] == sizes[1]
-    if varies:
-        return mask._replace(causal=causal)
-    if static == terms and level and not flat and (everything or (causal and banded)):
-        window = int(reach) if causal and reach < sizes[1] else None
-        return mask._replace(terms=(), causal=causal, window=window, flat_rows=False)
-    return mask._replace(causal=causal and not flat, flat_rows=bool(flat))
-
-
-def band(
-    formula: Formula, terms: Sequence[Term], known: Sequence[Any], sizes: tuple[int, int]
-) -> tuple[bool, int | None]:
-    """Whether, whatever the inputs, the terms hide all keys after the query; and all but how many before it."""
-    last = max((i + 1 for i, term in enumerate(terms) if term.kind in ("apply", "mul", "div")), default=0)
-    try:
-        mask = classify(formula, terms[last:], known, sizes)
-    except Mismatch:
-        return False, None
-    return mask.causal and not mask.flat_rows, mask.window
-
-
-def _survey(formula: Formula, terms: Sequence[Term], given: Sequence[bool], sizes: tuple[int, int], *args: Any) -> Any:
-    values = iter(args)
-    offsets, _ = replay(formula, terms, formula.arrange([next(values) if present else None for present in given]))
-    offsets = jnp.broadcast_to(offsets, (*offsets.shape[:-2], *sizes))
-    top = offsets.max(-1, keepdims=True)
-    live = offsets - top > -SWAMPS / 2
-    behind = jnp.arange(sizes[0])[:, None] - jnp.arange(sizes[1])
-    reach = jnp.where(live, behind, 0).max() + 1
-    return (
-        ~(abs(top) < SWAMPS).all(),
-        (~live | (offsets == top)).all(),
-        live.all(),
-        (~live | (behind >= 0)).all(),
-        reach,
-        (live == ((behind >= 0) & (behind < reach))).all(),
+    shown = (exact.low > -HIDES) & (exact.high < HIDES)
+    own = diagonals.behind == 0  # every row has a key on this diagonal, unless there are more queries than keys
+    always_shown = shown.all() or (shown[:, own].all() and diagonals.behind[-1] <= -diagonals.behind[0])
+    levels = np.unique(np.array(exact))
+    return Mask(
+        tuple(terms),
+        causal,
+        window,
+        assumed,
+        binary=bool((exact.low == exact.high).all()) and len(levels) == 2 and levels[0] <= -HIDES and levels[1] == 0,
+        may_hide_rows=not always_shown,
+        gated=any(term.adds and np.abs(known[term.op]).max() >= HIDES / 2**10 for term in terms),
+        ungated=any(term.replaces for term in terms),
     )
 
 
-def replay(
-    formula: Formula, terms: Sequence[Term], inputs: Mapping[int, Any], scores: Any = 0.0
-) -> tuple[jax.Array, jax.Array]:
-    """What the terms make of `scores`, and where those count at all."""
-    ops = [term.op for term in terms if term.op >= 0]
-    values = dict(zip(ops, formula.run(inputs, ops)))
-    scores, gate = jnp.asarray(scores, jnp.float32), jnp.bool_(True)
-    for kind, op, number, function, _ in terms:
-        if kind == "scale":
-            scores = scores * number
-        elif kind == "apply":
-            scores = function[0].bind(scores, **dict(function[1]))
-        elif kind in _ARITHMETIC:
-            scores = _ARITHMETIC[kind](scores, values[op])
+def offsets(
+    terms: Sequence[Term], known: Mapping[int, Bounds], diagonals: Diagonals, scores: Bounds, most: float = np.inf
+) -> Bounds:
+    """The bounds of what the terms make of `scores`, if no input adds more than `most`."""
+    for term in terms:
+        number = Bounds.between(term.number, term.number)
+        if term.kind == "scale":
+            scores = diagonals.apply("mul", F32, scores, number)
+        elif term.replaces:
+            scores = diagonals.apply(
+                "select_n", F32, known[term.op], *[number, scores][:: 1 if term.kind == "keep" else -1]
+            )
+        elif term.adds:
+            low, high = known[term.op] if term.kind == "add" else diagonals.apply("neg", F32, known[term.op])
+            scores = diagonals.apply("add", F32, scores, Bounds(low, np.where(high == np.inf, most, high)))
         else:
-            kept = values[op] if kind == "keep" else ~values[op]
-            scores, gate = jnp.where(kept, scores, number), gate & kept
-    return scores, gate
+            scores = ANYTHING
+    return Bounds(*(np.broadcast_to(x, (len(x), len(diagonals.behind))) for x in scores))
+
+
+def band(hidden: np.ndarray, diagonals: Diagonals) -> tuple[bool, int | None]:
+    """Whether the `hidden` diagonals make a causal mask, and its window."""
+    behind = diagonals.behind
+    if behind[0] != -behind[-1] or hidden.all() or not hidden[behind < 0].all():
+        return False, None
+    reach = int(behind[~hidden].max())
+    return True, reach + 1 if reach < behind[-1] else None

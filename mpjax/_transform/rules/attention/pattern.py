@@ -1,38 +1,25 @@
 """Recognises scaled dot-product attention by its data flow: a dot, scales and masks, a softmax, a dot."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from mpjax._base.dtypes import F32
 from mpjax._transform.ir import axes
 from mpjax._transform.ir.axes import Axis, Layout, View, extent, leaves
-from mpjax._transform.ir.formula import Builder, Formula
 from mpjax._transform.ir.graph import Graph, Rewrite, Step
 from mpjax._transform.ir.match import Mismatch
 from mpjax._transform.ir.primitives import FUSIBLE, size
-from mpjax._transform.ops.attention import cudnn
-from mpjax._transform.rules.attention import blocked, fused, masks
-from mpjax._transform.rules.attention.chain import (
-    Operand,
-    after_softmax,
-    as_terms,
-    before_softmax,
-    beside,
-    exponential,
-    multiplied,
-    softmax_input,
-    view_of,
-    without_scale,
-)
-from mpjax._transform.rules.attention.masks import Term
+from mpjax._transform.ops.attention.terms import Term
+from mpjax._transform.rules.attention import chain
+from mpjax._transform.rules.attention.chain import Operand
+from mpjax._transform.rules.attention.choice import Chooser, Roles
 from mpjax._transform.rules.rule import Context, Rule
 
 
 def _match(context: Context, division: Step) -> Sequence[Step]:
     """The fused form of the attention around a softmax."""
     graph, facts = context.graph, context.facts
-    exp = exponential(graph, division)
+    exp = chain.exponential(graph, division)
     if exp is None or not _is_between_dots(graph, exp):
         return ()
     exponentials = Operand(exp.outvars[0], axes.fresh(exp.outvars[0].aval.shape))
@@ -41,18 +28,20 @@ def _match(context: Context, division: Step) -> Sequence[Step]:
     if numerator.aval.shape != division.outvars[0].aval.shape:
         raise Mismatch("its weights are not a plain softmax")
     if divides_late:
-        (weights, second), after = multiplied(graph, exponentials, numerator), list[Any]()
+        (weights, second), after = chain.multiplied(graph, exponentials, numerator), list[Any]()
+        value, result_view, width, summed = _weighted_sum(second, weights)
+        result_view = chain.view_of(graph, numerator, Operand(second.outvars[0], result_view)) or ()
+        softmax = chain.read_softmax(graph, facts, exponentials, chain.beside(result_view, total))
     else:
-        weights, after = after_softmax(graph, Operand(division.outvars[0], exponentials.view))
+        softmax = chain.read_softmax(graph, facts, exponentials, chain.beside(exponentials.view, total))
+        softmax, weights = chain.without_sink(graph, softmax, Operand(division.outvars[0], exponentials.view))
+        weights, after = chain.after_softmax(graph, weights)
         (second,) = graph.consumers(weights.atom)
-    value, result_view, width, summed = _weighted_sum(second, weights)
-    if divides_late:
-        result_view = view_of(graph, numerator, Operand(second.outvars[0], result_view)) or ()
-    divided = result_view if divides_late else exponentials.view
-    scores, keys_axis = softmax_input(graph, facts, exponentials, beside(divided, total))
+        value, result_view, width, summed = _weighted_sum(second, weights)
+    keys_axis = softmax.axis
     if set(leaves(summed)) != set(leaves(keys_axis)):
         raise Mismatch("the softmax and the sum run over different axes")
-    first, scores_view, chain = before_softmax(graph, facts, scores)
+    first, scores_view, before = chain.before_softmax(graph, facts, softmax.scores)
     query, key, shared, query_axes, depth = _dot_operands(first, scores_view, keys_axis)
     if not shared and extent(depth) != extent(width):  # a gate between two weights, whose gradients stay float32
         raise Mismatch("its keys and values differ in size, and it has neither heads nor a batch")
@@ -61,18 +50,16 @@ def _match(context: Context, division: Step) -> Sequence[Step]:
             raise Mismatch(f"one of its products stays as written: {dot.reason.value}")
         if dot.outvars[0].aval.dtype != F32:
             raise Mismatch("the program casts its results itself")
+        if not size(dot.outvars[0]):
+            raise Mismatch("it is empty")
 
-    query, before = without_scale(graph, facts, query)
-    key, also_before = without_scale(graph, facts, Operand(*axes.source(graph, *key, broadcasts=True)))
+    query, of_queries = chain.without_scale(graph, facts, query)
+    key, of_keys = chain.without_scale(graph, facts, Operand(*axes.source(graph, *key, broadcasts=True)))
     value = Operand(*axes.source(graph, *value, broadcasts=True))
-    builder = Builder(graph)
-    on_scores = (Term("scale", number=before * also_before), *as_terms(graph, facts, builder, chain))
-    on_weights = tuple(as_terms(graph, facts, builder, after))
-    if any(term.kind in ("keep", "drop") and term.number for term in on_weights):
-        raise Mismatch("some of its weights are replaced by a constant")
+    on_scores = [(Term("scale", number=of_queries * of_keys), None), *chain.as_terms(graph, facts, before, False)]
+    chooser = Chooser(context, softmax, on_scores, list(chain.as_terms(graph, facts, after, True)))
 
     batch, length, heads, group = _roles(shared, query_axes, query, {*leaves(*key.view, *value.view)}, keys_axis)
-    formula, extra = builder.finish((*batch, heads, group, length, keys_axis))
     per_query, per_key = (*batch, length, heads, group), (*batch, keys_axis, heads)
     layouts = (
         Layout.between(query.view, (*per_query, depth), full=True),
@@ -80,10 +67,8 @@ def _match(context: Context, division: Step) -> Sequence[Step]:
         Layout.between(value.view, (*per_key, width), full=True),
         Layout.between((*per_query, width), result_view, full=True),
     )
-    known = [facts.of(atom).constant for atom in extra]
-    sizes = extent(length), extent(keys_axis), max(extent(depth), extent(width))
-    kernel, spec, detail = _choose_kernel(formula, on_scores, on_weights, known, sizes)
-    apply = functools.partial(kernel, layouts, spec, context.half)
+    roles = Roles(batch, heads, group, length, keys_axis)
+    apply, extra, detail = chooser.choose(layouts, roles, max(extent(depth), extent(width)))
     detail += f", {extent(group)} queries a key" if extent(group) > 1 else ""
     return [Rewrite.of(division if divides_late else second, apply, [query.atom, key.atom, value.atom, *extra], detail)]
 
@@ -93,37 +78,12 @@ ATTENTION = Rule("attention", "attention runs as one kernel", {"div"}, _match, i
 
 def _is_between_dots(graph: Graph, step: Step) -> bool:
     before = graph.upstream(
-        step.invars, lambda var: graph.producer(var, *FUSIBLE) and size(var) == size(step.outvars[0])
+        step.invars, lambda var: graph.producer(var, *FUSIBLE) and size(var) >= size(step.outvars[0]) / 2
     )
     after = graph.downstream(step.outvars, lambda reader: reader.primitive.name in FUSIBLE)
     return any(graph.producer(var, "dot_general") for var in before) and any(
         reader.primitive.name == "dot_general" for var in after for reader in graph.consumers(var)
     )
-
-
-def _choose_kernel(
-    formula: Formula,
-    on_scores: tuple[Term, ...],
-    on_weights: tuple[Term, ...],
-    known: Sequence[Any],
-    sizes: Sequence[int],
-) -> tuple[Any, Any, str]:
-    """cuDNN if it computes this function, else blocks if it is long enough; with the settings and a description."""
-    queries, keys, width = sizes
-    try:
-        if on_weights:
-            raise Mismatch("its weights are changed after the softmax, as by dropout")
-        if width > cudnn.MAX_HEAD_SIZE:
-            raise Mismatch(f"cuDNN takes head sizes up to {cudnn.MAX_HEAD_SIZE}, not {width}")
-        if min(queries, keys) == 1:
-            raise Mismatch("there is only one query or one key")
-        mask = masks.classify(formula, on_scores, known, (queries, keys))
-        return fused.attend, mask, str(mask)
-    except Mismatch as why:
-        if min(queries, keys) < blocked.MIN_LENGTH:
-            raise
-        blocks = blocked.choose_blocks(queries, keys, *masks.band(formula, on_scores, known, (queries, keys)))
-        return blocked.attend, blocked.Spec(formula, on_scores, on_weights, blocks), f"in XLA, as {why}"
 
 
 def _weighted_sum(step: Step, weights: Operand) -> tuple[Operand, View, Axis, Axis]:

@@ -1,10 +1,10 @@
 """Lifts all the row-wise work downstream of some logits into a formula."""
 
-import heapq
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
@@ -12,66 +12,109 @@ from mpjax._base.dtypes import F32
 from mpjax._transform.analysis.constants import value_of
 from mpjax._transform.analysis.facts import Facts
 from mpjax._transform.ir import axes
-from mpjax._transform.ir.axes import View, extent, leaves
+from mpjax._transform.ir.axes import Axis, Layout, View, extent, leaves
 from mpjax._transform.ir.formula import Builder, Op, portable
 from mpjax._transform.ir.graph import Atom, Graph, Step, variables
 from mpjax._transform.ir.match import Mismatch
 from mpjax._transform.ir.primitives import ELEMENTWISE, size
 from mpjax._transform.ops import rows
+from mpjax._transform.rules.loss.weighted_sum import is_auxiliary
 
 _REDUCTIONS = ("argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum")
 
 
+class Projection:
+    """A dot that makes logits, and the slices that the program takes of their rows before anything else.
+
+    Attributes:
+        dot: The dot.
+        side: Which of its operands is the matrix.
+        op: The formula's op for the logits.
+        rows: The axes of their rows, after the slices.
+        depth: The axis that the dot sums.
+    """
+
+    def __init__(self, dot: Step, side: int) -> None:
+        self.dot, self.side, self.op, self.rows = dot, side, -1, tuple[Axis, ...]()
+        self._at = dot.params["dimension_numbers"][0][1 - side][0]
+        (self.depth,) = axes.fresh([dot.invars[1 - side].aval.shape[self._at]])
+        self._slices: list[tuple[View, View, tuple[Any, ...]]] = []
+
+    def slice(self, before: View, bounds: tuple[Any, ...], after: View) -> None:
+        """Records that the rows are laid out as `before`, and then cut."""
+        self._slices.append((self._hidden(), (*before, self.depth), bounds))
+        self.rows = after
+
+    def moves(self, rows: View) -> tuple[tuple[Layout, tuple[Any, ...]], ...]:
+        """What makes the kernel's hidden states from the program's."""
+        steps = [*self._slices, (self._hidden(), (*rows, self.depth), ())]
+        return tuple((Layout.between(view, target, full=True), bounds) for view, target, bounds in steps)
+
+    def _hidden(self) -> View:
+        at = len(self.rows) if self._slices else self._at
+        return (*self.rows[:at], self.depth, *self.rows[at:])
+
+
 class Region:
-    """All the row-wise work downstream of the logits.
+    """All the row-wise work downstream of the logits of some projections, which have one shape.
 
     Attributes:
         results: For each value that is used outside: its op, its view, and the axes that are then summed.
         tainted: The values that depend on the logits.
         smooth: The values that have a derivative with respect to the logits.
-        slices: The slices of the logits' rows, which are taken of the hidden states instead.
+        returns_logits: Whether one of the results is as large as they are.
     """
 
-    def __init__(self, graph: Graph, facts: Facts, dot: Step, side: int, half: Any) -> None:
-        self._half = half
-        self.graph, self.facts, self.builder, self._side = graph, facts, Builder(graph), side
-        logits = dot.outvars[0]
-        self.tainted = graph.downstream([logits]).keys()
-        self._start(axes.fresh(logits.aval.shape))
-        self._values: dict[Var, tuple[int, View]] = {logits: (self.builder.add(Op()), self._whole)}
+    def __init__(self, graph: Graph, facts: Facts, heads: Sequence[Projection], half: Any) -> None:
+        self.graph, self.facts, self.builder, self._heads, self._half = graph, facts, Builder(graph), heads, half
+        logits = [head.dot.outvars[0] for head in heads]
+        whole = axes.fresh(logits[0].aval.shape)
+        self.classes = whole[-1] if heads[0].side else whole[0]
+        for head in heads:
+            head.op, head.rows = self.builder.add(Op()), whole[:-1] if head.side else whole[1:]
+        self._values: dict[Var, tuple[int, View]] = {var: (head.op, whole) for var, head in zip(logits, heads)}
+        self._unbranched = {var: head for var, head in zip(logits, heads) if graph.only_consumer(var)}
+        self._sliced: dict[Any, View] = {}
         self.results: dict[Var, tuple[int, View, tuple[int, ...]]] = {}
-        self.smooth, self.slices = {logits}, list[Any]()
+        self.tainted, self.smooth, self.returns_logits = graph.downstream(logits).keys(), set(logits), False
 
-        position = {step: i for i, step in enumerate(graph.steps)}
-        pending, seen = sorted(position[step] for step in graph.consumers(logits)), set()
-        self._unbranched = len(pending) == 1
-        while pending:
-            if (step := graph.steps[heapq.heappop(pending)]) in seen:
-                continue
-            seen.add(step)
-            inside = [var for var in variables(step.invars) if var in self._values]
-            mixes_rows = sum(var in self.tainted for var in variables(step.invars)) > len(inside)
-            if mixes_rows or not self._absorb(step, inside):
-                for var in inside:
-                    self._expose(var, f"its logits are also used by {step.primitive.name}")
-                continue
-            result = step.outvars[0]
-            if (
-                step.primitive.name != "stop_gradient"
-                and result.aval.dtype == F32
-                and not self.smooth.isdisjoint(inside)
-            ):
-                self.smooth.add(result)
-            self._unbranched &= graph.only_consumer(result) is not None
-            for consumer in graph.consumers(result) if result in self._values else ():
-                heapq.heappush(pending, position[consumer])
+        for step in graph.producers(self.tainted):
+            if inside := [var for var in variables(step.invars) if var in self._values]:
+                self._visit(step, inside)
         for var in self._values:
             if var in graph.returned:
                 self._expose(var, "its logits are returned")
 
-    def _start(self, view: View) -> None:
-        self._whole = view
-        self.rows, self.classes = (view[:-1], view[-1]) if self._side else (view[1:], view[0])
+    def rows(self) -> View:
+        """The axes of the rows, which all the projections must share."""
+        if len({frozenset(leaves(*head.rows)) for head in self._heads}) > 1:
+            raise Mismatch("its logits are compared with other logits of another shape")
+        return tuple(axis for axis in self._heads[0].rows if axis)
+
+    def spans_classes(self, view: View) -> bool:
+        """Whether an array varies along the classes."""
+        return bool(self._class_axes(view))
+
+    def has_gradient(self, head: Projection) -> bool:
+        """Whether a result has a derivative with respect to those logits."""
+        reached = self.graph.downstream(head.dot.outvars, lambda step: step.primitive.name != "stop_gradient")
+        return not self.results.keys().isdisjoint(reached)
+
+    def _visit(self, step: Step, inside: Sequence[Var]) -> None:
+        if is_auxiliary(step) and self.spans_classes(self._values[inside[0]][1]):
+            self.results[step.outvars[0]], self.returns_logits = (*self._values[inside[0]], ()), True
+            return
+        mixes_rows = sum(var in self.tainted for var in variables(step.invars)) > len(inside)
+        if mixes_rows or not self._absorb(step, inside):
+            for var in inside:
+                self._expose(var, f"its logits are also used by {step.primitive.name}")
+            return
+        result = step.outvars[0]
+        is_floating = jnp.issubdtype(result.aval.dtype, jnp.floating)
+        if step.primitive.name != "stop_gradient" and is_floating and not self.smooth.isdisjoint(inside):
+            self.smooth.add(result)
+        if len(inside) == 1 and inside[0] in self._unbranched and self.graph.only_consumer(result):
+            self._unbranched[result] = self._unbranched[inside[0]]
 
     def _expose(self, var: Var, why: str) -> None:
         op, view = self._values[var]
@@ -96,7 +139,8 @@ class Region:
                 operands = [self._operand(atom, wide) for atom in step.invars]
                 is_bias = (
                     name == "add"
-                    and operands[0] == 0
+                    and operands[0] == self._heads[0].op
+                    and step.outvars[0].aval.dtype == F32
                     and step.invars[1] is not inside[-1]
                     and self.builder.varies_along(self.classes, operands[1])
                 )
@@ -106,8 +150,8 @@ class Region:
             return self._reduce(step, op, view)
         elif name == "gather" and inside == [step.invars[0]]:
             found = self._pick(step, op, view)
-        elif name == "slice" and self._unbranched and axes.same(view, self._whole):
-            found = op, self._slice(step)
+        elif name == "slice" and inside[0] in self._unbranched:
+            found = op, self._slice(step, op, view)
         if found[1] is not None:
             self._values[step.outvars[0]] = found[0], found[1]
         return found[1] is not None
@@ -173,9 +217,11 @@ class Region:
                 i for converted in operands_of(hot, "convert_element_type") for i in operands_of(converted, "eq")
             ]
             for counter, label in zip(compared, compared[::-1]):
-                per_row = not self.builder.varies_along(self.classes, label) and not self.builder.depends_on(label, 0)
+                per_row = not self.builder.varies_along(self.classes, label) and self.builder.needs(label).isdisjoint(
+                    head.op for head in self._heads
+                )
                 if self.builder.counts(counter, self.classes) and per_row:
-                    return Op(rows.pick, (extent(self.classes), 0.0), (x, label))
+                    return Op(rows.pick, (extent(self.classes), 0.0, False), (x, label))
         return None
 
     def _pick(self, step: Step, op: int, view: View) -> tuple[int, View | None]:
@@ -197,11 +243,12 @@ class Region:
                 return op, None
         placed = {j: view[i] for i, j in along.items() if view[i]}
         index_view = tuple(placed.get(j, ()) for j in range(indices.aval.ndim))
-        covered = set(leaves(*index_view)) == set(leaves(*self.rows))
+        covered = set(leaves(*index_view)) == set(leaves(*view)) - set(leaves(self.classes))
         if column is None or not covered or tuple(map(extent, index_view)) != column.aval.shape:
             return op, None
         fills = step.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
-        params = extent(self.classes), step.params["fill_value"] if fills else None
+        clips = step.params["mode"] == jax.lax.GatherScatterMode.CLIP
+        params = extent(self.classes), step.params["fill_value"] if fills else None, clips
         picked = self.builder.add(Op(rows.pick, params, (op, self.builder.pull(column, index_view))))
         rest = iter(index_view)
         return picked, tuple(() if i in numbers.offset_dims else next(rest) for i in range(step.outvars[0].aval.ndim))
@@ -214,20 +261,30 @@ class Region:
         counts: Any = np.indices(value.shape, sparse=True)
         return next((i for i, count in enumerate(counts) if count.size == length and (value == count).all()), None)
 
-    def _slice(self, step: Step) -> View | None:
+    def _slice(self, step: Step, op: int, view: View) -> View | None:
         """A slice of the rows, as in `logits[:, :-1]`, or of the first classes, before anything varies along them."""
-        at, shape = -1 if self._side else 0, step.outvars[0].aval.shape
-        bounds = list(
-            zip(step.params["start_indices"], step.params["limit_indices"], step.params["strides"] or [1] * len(shape))
+        head, shape, (at, *split) = (
+            self._unbranched[step.invars[0]],
+            step.outvars[0].aval.shape,
+            self._class_axes(view) or [-1],
         )
-        view = list(axes.fresh(shape))
-        if self.builder.varies_along(leaves(*self.rows)):
+        strides = step.params["strides"] or [1] * len(shape)
+        bounds = list(zip(step.params["start_indices"], step.params["limit_indices"], strides))
+        before = (*view[:at], *view[at + 1 :])
+        if (
+            at < 0
+            or split
+            or leaves(view[at]) != leaves(self.classes)
+            or self.builder.varies_along(leaves(*before), op)
+        ):
             return None
-        if shape[at] == extent(self.classes):
-            view[at] = self.classes
-        elif bounds[at] != (0, shape[at], 1) or self.builder.varies_along(self.classes):
+        cuts_classes = shape[at] != extent(self.classes)
+        if cuts_classes and (
+            bounds[at] != (0, shape[at], 1) or len(self._heads) > 1 or self.builder.varies_along(self.classes)
+        ):
             return None
-        del bounds[at]
-        self.slices.append(tuple(bounds))
-        self._start(tuple(view))
-        return self._whole
+        # The same slice of another head's logits gets the same axes.
+        after = self._sliced.setdefault((tuple(map(leaves, before)), tuple(bounds)), axes.fresh(shape))
+        self.classes = after[at] if cuts_classes else self.classes
+        head.slice(before, (*bounds[:at], *bounds[at + 1 :]), (*after[:at], *after[at + 1 :]))
+        return (*after[:at], self.classes, *after[at + 1 :])

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import Var
 
+from mpjax._base.dtypes import F32
 from mpjax._transform.ir.axes import only_moves_axes
 from mpjax._transform.ir.formula import portable
 from mpjax._transform.ir.graph import Atom, Graph, Step, as_written, evaluate, variables
@@ -24,10 +25,8 @@ def find_weighted_sum(graph: Graph, terms: Sequence[Atom], smooth: Set[Var], tai
         if follows and len(step.outvars) == 1 and step.outvars[0] not in terms and _is_affine(step, operands):
             affine.add(step.outvars[0])
             steps.append(step)
-    differentiable = {var for var in graph.returned if not _is_auxiliary(graph.producer(var, "name"))}
-    for step in reversed(graph.steps):
-        if step.primitive.name != "stop_gradient" and not differentiable.isdisjoint(step.outvars):
-            differentiable.update(variables(step.invars))
+    differentiable = {var for var in graph.returned if not is_auxiliary(graph.producer(var))}
+    differentiable = set(graph.upstream(differentiable, lambda var: not graph.producer(var, "stop_gradient")))
     totals = [
         step.outvars[0] for step in steps if step.outvars[0].aval.shape == () and step.outvars[0] in differentiable
     ]
@@ -50,14 +49,17 @@ def run_tail(tail: Graph, args: Sequence[Any]) -> list[Any]:
     return evaluate(tail, args, run)
 
 
-def _is_auxiliary(naming: Step | None) -> bool:
-    return naming is not None and naming.params["name"] == AUXILIARY
+def is_auxiliary(step: Step | None) -> bool:
+    """Whether `step` marks a result beside the loss."""
+    return step is not None and step.primitive.name == "name" and step.params["name"] == AUXILIARY
 
 
 def _is_affine(step: Step, operands: Sequence[bool]) -> bool:
     name = step.primitive.name
     if name in ("mul", "dot_general"):
         return sum(operands) == 1
+    if name == "convert_element_type":
+        return step.outvars[0].aval.dtype in (step.invars[0].aval.dtype, F32)
     if name == "div":
         return not operands[1]
     if name in ("reshard", "sharding_constraint"):  # they name mesh axes
@@ -68,8 +70,6 @@ def _is_affine(step: Step, operands: Sequence[bool]) -> bool:
         "neg",
         "select_n",
         "reduce_sum",
-        "psum",
-        "psum_invariant",
         *LAYOUT,
         *MOVES,
     ) or only_moves_axes(step)

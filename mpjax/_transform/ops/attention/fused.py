@@ -1,0 +1,125 @@
+"""Attention as calls of the flash kernel, with what that lacks: dropout, sinks and fully masked rows.
+
+Beside the kernel's own operands, any of these may be given, laid out like the scores:
+
+    kept        The weights that dropout keeps. The kernel's own dropout would ignore the program's key.
+    sink        A score that takes its share of the softmax and has no value.
+    masked      The fully masked rows, with the `ties` and the `gate` of `masked_rows`.
+    shrink      For an example that is all padding, the tiny factor by which its queries were multiplied. The kernel
+                then weighs its keys alike, and the gradients are scaled back.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._transform.ops.attention import flash, masked_rows
+from mpjax._transform.ops.attention.layout import (
+    floor,
+    like_keys,
+    like_queries,
+    over_keys,
+    row_dots,
+    scores_of,
+    summed_like,
+)
+from mpjax._transform.ops.kernel import Arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedAttention:
+    """A `kernel.Kernel` whose one result is `out`.
+
+    Attributes:
+        config: The flash kernel's settings.
+        gated: Whether the scores of a fully masked row may have a derivative.
+        seldom_masked: Whether such rows are so unlikely that their gradient is computed only if there are any. That
+            makes the host wait for the card.
+    """
+
+    config: flash.Config
+    gated: bool = False
+    seldom_masked: bool = False
+
+    def reference(self, operands: Arrays) -> Arrays:
+        """The output, from all the scores at once."""
+        q, k, v = (operands[name] for name in "qkv")
+        scores, keys = scores_of(q, k) * self.config.scale, k.shape[-3]
+        visible = flash.along(-1, keys, q.ndim) < operands.get("lengths", keys)
+        if self.config.causal:
+            visible &= flash.band(self.config, flash.along(-2, q.shape[-4], q.ndim), keys)
+        no_value = scores - jax.lax.stop_gradient(scores)
+        if "shrink" in operands:
+            scores = jnp.where(operands["shrink"] < 1, no_value / operands["shrink"], scores)
+        if "masked" in operands:
+            scores = jnp.where(operands["masked"], jnp.where(operands.get("gate", self.gated), no_value, 0), scores)
+            visible = jnp.where(operands["masked"], operands.get("ties", True), visible)
+        bias = operands.get("bias", 0.0)
+        bias = jnp.where(operands.get("masked", False), bias - jax.lax.stop_gradient(bias), bias)
+        scores = jnp.where(visible, scores + bias, -jnp.inf)
+        sink = [jnp.broadcast_to(operands["sink"], scores[..., :1].shape)] if "sink" in operands else []
+        weights = jax.nn.softmax(jnp.concatenate([scores, *sink], -1))[..., :keys]
+        return {"out": over_keys(jnp.where(operands.get("kept", True), weights, 0), v, v.dtype)}
+
+    def forward(self, wanted: tuple[str, ...], operands: Arrays) -> tuple[Arrays, Any]:
+        """The output, and each row's log-sum-exp."""
+        given, half = _kernel_operands(operands), operands["q"].dtype
+        out, own = flash.forward(self.config, **given)
+        normaliser = jnp.logaddexp(own, operands["sink"]) if "sink" in operands else own
+        if "kept" in operands:  # attention over the kept keys alone, scaled down to their share of all the weight
+            out, own = flash.forward(self.config, **given | {"bias": _dropping(operands)})
+        if own is not normaliser:
+            out = (out.astype(jnp.float32) * like_queries(jnp.exp(own - normaliser))).astype(half)
+        if "masked" in operands:
+            out = jnp.where(like_queries(operands["masked"]), masked_rows.output(operands).astype(half), out)
+            normaliser = jnp.where(operands["masked"], -floor(half), normaliser)  # the backward kernel then skips them
+        return {"out": out}, normaliser
+
+    def backward(self, wanted: tuple[str, ...], operands: Arrays, results: Arrays, saved: Any, pulls: Arrays) -> Arrays:
+        """The gradients."""
+        out, pull, of_bias = results["out"], pulls["out"], "bias" in wanted
+        run = functools.partial(flash.backward, self.config._replace(bias_gradient=of_bias))
+        given = _kernel_operands(operands) | {"out": out, "pull": pull, "normaliser": saved}
+        if "kept" in operands:
+            # A score's gradient is `weight * (kept * pull @ value - pull @ out)`, and each call gives one term.
+            found = run(**given | {"bias": _dropping(operands), "out": jnp.zeros_like(out)})
+            found["bias"] = summed_like(found["bias"], operands["bias"]) if of_bias else None
+            second = run(**given | {"v": jnp.zeros_like(operands["v"])})
+            found = _plus(found, {name: x for name, x in second.items() if name != "v"})
+        else:
+            found = run(**given)
+        if "sink" in wanted:
+            found["sink"] = summed_like(-jnp.exp(operands["sink"] - saved) * row_dots(pull, out), operands["sink"])
+        if "shrink" in operands:
+            shrink = operands["shrink"]
+            found |= {
+                "q": found["q"].astype(jnp.float32) / like_queries(shrink),
+                "k": found["k"].astype(jnp.float32) / like_keys(shrink),
+            }
+        if "masked" not in operands:
+            return found
+
+        def with_masked_rows(found: Arrays) -> Arrays:
+            more = masked_rows.gradients(operands, out, pull, self.config.scale, self.gated, of_bias)
+            return {name: x.astype(found[name].dtype) for name, x in _plus(found, more).items() if x is not None}
+
+        if not self.seldom_masked:
+            return with_masked_rows(found)
+        matters = (operands["masked"] & (row_dots(pull, pull) != 0)).any()
+        return jax.lax.cond(matters, with_masked_rows, lambda x: x, {n: x for n, x in found.items() if x is not None})
+
+
+def _kernel_operands(operands: Arrays) -> Arrays:
+    return {name: operands.get(name) for name in ("q", "k", "v", "bias", "lengths")}
+
+
+def _dropping(operands: Arrays) -> jax.Array:
+    bias = jnp.where(operands["kept"], operands.get("bias", jnp.float32(0)), floor(operands["q"].dtype))
+    return jnp.broadcast_to(bias, (*bias.shape[:-2], operands["q"].shape[-4], operands["k"].shape[-3]))
+
+
+def _plus(gradients: Arrays, more: Arrays) -> Arrays:
+    return gradients | {name: gradients[name].astype(jnp.float32) + x.astype(jnp.float32) for name, x in more.items()}

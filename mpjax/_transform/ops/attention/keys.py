@@ -1,0 +1,72 @@
+"""Prepares keys and values for rounding: what they share is taken out, and what is hidden is made harmless."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mpjax._transform.ir.formula import vary_alike
+from mpjax._transform.ops.attention.layout import floor
+from mpjax._transform.ops.centring import if_harmless
+from mpjax._transform.ops.define import define
+
+_SAMPLES = 16
+
+
+def centre_of(x: Any, seen: Any, half: Any, *, every: bool = False) -> jax.Array:
+    """What the keys or values share. Left in, it costs them their digits, and the queries' gradient far more.
+
+    It is what the first two that are `seen` have in common: one alone may be an outlier, and later ones must not
+    reach earlier rows under a causal mask. It is zero if it would make a sample of the others, or with `every` any
+    of them, more than twice as large.
+    """
+    x, keys = jax.lax.stop_gradient(x), x.shape[-3]
+    if seen is None:
+        sample = jnp.concatenate([x[..., :2, :, :], x[..., :: -(-keys // _SAMPLES), :, :]], -3)
+    else:
+        counts = jnp.cumsum(seen, -3)
+        total = counts[..., -1:, :, :]
+        steps = jax.lax.broadcast_to_rank(np.arange(-1, _SAMPLES + 1, dtype=np.int32)[:, None, None], x.ndim)
+        ranks = jnp.minimum(jnp.maximum(steps * total // _SAMPLES, jnp.minimum(steps + 2, 2)), total)
+        places = (counts[..., None, :, :, :] < ranks[..., None, :, :]).sum(-3)
+        sample = jnp.where(total > 0, jnp.take_along_axis(x, places, -3, mode="clip"), 0)
+    first, second = sample[..., :1, :, :], sample[..., 1:2, :, :]
+    centre = jnp.where(jnp.sign(first) == jnp.sign(second), jnp.where(abs(first) < abs(second), first, second), 0)
+    others = (x if seen is None else jnp.where(seen, x, 0)) if every else sample
+    return if_harmless(centre, others, half, -3, -1)
+
+
+def without_junk(x: Any, counts: Any, limit: float) -> jax.Array:
+    """`x` with zeros for NaN and for what is beyond `limit`, in the rows for which `counts` does not hold."""
+    return jnp.where(counts | (abs(x) < limit), x, 0)
+
+
+def junk_limit(half: Any) -> float:
+    """The largest element of a hidden key, or of a fully masked query, whose score a bias still hides."""
+    return -floor(half) / 2**9
+
+
+def hideable(k: Any, q: Any, scale: float, half: Any) -> jax.Array:
+    """Keys that some queries see and others do not, made small enough for a bias to hide them. NaN becomes zero.
+
+    An element is cut only if, with the smallest query, it could give a score of many thousands.
+    """
+    sizes = abs(jax.lax.stop_gradient(q)).sum(-1)
+    smallest = jnp.where(sizes > 0, sizes, jnp.inf).min((-3, -1))[..., None, :, None]
+    limit = -floor(half) / (8 * scale) / jnp.where(smallest < jnp.inf, smallest, 0)
+    return jnp.where(abs(k) <= limit, k, jnp.where(jnp.isnan(k), 0, jnp.sign(k) * limit))
+
+
+def permuted(x: Any, order: Any, inverse: Any) -> jax.Array:
+    """The keys or values in another order. Its transpose is a gather too, where JAX's would be a scatter."""
+    return _permuted_p.bind(*vary_alike(x, order, inverse))
+
+
+_permuted_p = define(
+    "permuted",
+    lambda x, order, _: jnp.take_along_axis(x, order, -3, mode="promise_in_bounds"),
+    lambda x, *_: x,
+    jvp=lambda primals, tangents: (permuted(*primals), permuted(tangents[0], *primals[1:])),
+    transpose=lambda cotangent, _, order, inverse: [permuted(cotangent, inverse, order), None, None],
+)

@@ -1,0 +1,208 @@
+"""Vocabulary projections and the row-wise work on their logits, a few rows at a time.
+
+If the loss is a weighted sum of the rows' results, each chunk's gradients are computed while its logits exist, and
+the backward pass only multiplies them by a scalar. Any other cotangent makes a second sweep.
+
+The operands are named `(kind, number)`. For each head they are its `hidden` states, its `matrix` and perhaps an
+`offset` for each row; then each `input` of the formula, and the `weight` of each result that the loss sums.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._transform.ir.formula import Formula, vary_alike
+from mpjax._transform.ir.subsets import put
+from mpjax._transform.ops import rows
+from mpjax._transform.ops.kernel import Arrays, pick
+from mpjax._transform.ops.product import rounded_einsum
+
+TOTAL = ("total", 0)
+
+
+class Head(NamedTuple):
+    """One projection.
+
+    Attributes:
+        op: The formula's op for its logits.
+        half: The type of its operands.
+        stored: The type in which its logits leave the matmul.
+        written: Their type in the program.
+        matrix_axis: The contracted axis of its matrix.
+    """
+
+    op: int
+    half: Any
+    stored: Any
+    written: Any
+    matrix_axis: int
+
+
+def choose_chunks(rows: Sequence[int], width: int) -> tuple[int, int]:
+    """The axis to divide and the number of parts: one, if the logits are no larger than the matrix.
+
+    Each chunk reads and writes the matrix's whole gradient, which 2048 rows of arithmetic hide. More than 16 chunks
+    would leave each device too few rows when the batch is sharded.
+    """
+    total = math.prod(rows)
+    wanted = math.ceil(total / max(total / 16, min(2048, max(total / 4, width))))
+    axis = max(range(len(rows)), key=lambda i: (min(rows[i], wanted), i))
+    exact = [n for n in range(wanted, 2 * wanted) if rows[axis] % n == 0]
+    return axis, exact[0] if exact else min(wanted, rows[axis])
+
+
+@dataclasses.dataclass(frozen=True)
+class ChunkedRows:
+    """A `kernel.Kernel` whose results are each `("result", op)` and, given weights, their weighted sum, `TOTAL`.
+
+    Attributes:
+        formula: The row-wise work, in the layout `[*rows, classes]`.
+        heads: The projections.
+        results: The ops that are returned.
+        chunks: The axis of the rows that is divided, and into how many parts.
+    """
+
+    formula: Formula
+    heads: tuple[Head, ...]
+    results: tuple[int, ...]
+    chunks: tuple[int, int]
+
+    def reference(self, operands: Arrays) -> Arrays:
+        """The results, in chunks that a derivative computes again."""
+        return _with_total(self._sweep(operands, (), {}, jax.checkpoint)[0], operands)
+
+    def forward(self, wanted: tuple[Any, ...], operands: Arrays) -> tuple[Arrays, Any]:
+        """The results, and the gradients of their weighted sum."""
+        weights = _weights(operands)
+        values, gradients = self._sweep(operands, _swept(wanted) if weights else (), weights)
+        return _with_total(values, operands), gradients
+
+    def backward(self, wanted: tuple[Any, ...], operands: Arrays, results: Arrays, saved: Any, pulls: Arrays) -> Arrays:
+        """The gradients."""
+        factor, weights = pulls.get(TOTAL), _weights(operands) if TOTAL in pulls else {}
+        if pulls.keys() == {TOTAL}:
+            found = {name: gradient * factor for name, gradient in saved.items()}
+        else:
+            names = (pulls.keys() | weights.keys()) - {TOTAL}
+            cotangents = {
+                name: pulls.get(name, 0) + (weights[name] * factor if name in weights else 0) for name in names
+            }
+            found = self._sweep(
+                operands, _swept(wanted), {n: x.astype(results[n].dtype) for n, x in cotangents.items()}
+            )[1]
+        for kind, op in wanted:
+            if kind == "weight":
+                found[kind, op] = _counted(results["result", op], operands[kind, op]) * pulls.get(TOTAL, 0)
+        return found
+
+    def _sweep(
+        self, operands: Arrays, wanted: Sequence[Any], cotangents: Arrays, wrap: Any = None
+    ) -> tuple[Arrays, Arrays]:
+        """The rows' results; and from their cotangents, the gradients of `wanted`."""
+        (axis, count), operands = self.chunks, pick(operands, _swept(operands))
+        length = operands["hidden", 0].shape[axis]
+        per_row = [name for name, x in operands.items() if name[0] != "matrix" and x.shape[axis] > 1]
+        if not wrap:  # once, not for each chunk. The reference's gradients must not be rounded.
+            operands |= {
+                (kind, i): operands[kind, i].astype(head.half)
+                for i, head in enumerate(self.heads)
+                for kind in ("hidden", "matrix")
+            }
+
+        def chunk(totals: Arrays, part: Any) -> tuple[Arrays, Any]:
+            values, found = self._chunk(operands | part[0], wanted, part[1])
+            return {name: total + found.pop(name) for name, total in totals.items()}, (values, found)
+
+        totals = {name: jnp.zeros_like(operands[name], jnp.float32) for name in wanted if name not in per_row}
+        if count == 1:
+            return self._chunk(operands, wanted, cotangents)
+        parts = {name: _divide(operands[name], axis, count, "edge") for name in per_row}
+        weights = {name: _divide(x, axis, count, "constant") for name, x in cotangents.items()}
+        totals, stacked = jax.lax.scan(wrap(chunk) if wrap else chunk, totals, (parts, weights))
+        values, gradients = jax.tree.map(lambda x: _join(x, axis, length), stacked)
+        return values, gradients | totals
+
+    def _chunk(self, given: Arrays, wanted: Sequence[Any], cotangents: Arrays) -> tuple[Arrays, Arrays]:
+        def product(i: int, subscripts: str, a: Any, b: Any, result: Any = jnp.float32) -> jax.Array:
+            matrix = "vd" if self.heads[i].matrix_axis else "dv"
+            return rounded_einsum(subscripts.replace("W", matrix), a, b, self.heads[i].half, result)
+
+        def row_wise(logits: Arrays, changed: Arrays) -> tuple[Arrays, Arrays]:
+            values = self._row_wise(logits, given | changed)
+            return pick(values, cotangents), values
+
+        logits = {
+            i: product(i, "...d,W->...v", given["hidden", i], given["matrix", i], h.stored)
+            for i, h in enumerate(self.heads)
+        }
+        if not wanted:
+            return self._row_wise(logits, given), {}
+        others = pick(given, [name for name in wanted if name[0] not in ("hidden", "matrix")])
+        _, pullback, values = jax.vjp(row_wise, logits, others, has_aux=True)
+        dlogits, found = pullback(cotangents)
+        for kind, i in wanted:
+            if kind == "hidden":
+                found[kind, i] = product(i, "...v,W->...d", dlogits[i].astype(self.heads[i].half), given["matrix", i])
+            elif kind == "matrix":
+                found[kind, i] = product(i, "...v,...d->W", dlogits[i].astype(self.heads[i].half), given["hidden", i])
+        return values, found
+
+    def _row_wise(self, logits: Arrays, given: Arrays) -> Arrays:
+        """The formula's results. Its reductions read a second copy of the work before them; see `rows`."""
+
+        def start(logits: Arrays) -> dict[int, Any]:
+            heads = enumerate(self.heads)
+            whole = {
+                h.op: (logits[i] + given["offset", i] if ("offset", i) in given else logits[i]).astype(h.written)
+                for i, h in heads
+            }
+            return whole | {op: x for (kind, op), x in given.items() if kind == "input"}
+
+        values, again = start(logits), start(jax.lax.optimization_barrier(jax.lax.stop_gradient(logits)))
+        for i in sorted(self.formula.needs(self.results) - values.keys()):
+            function, params, operands = self.formula.ops[i]
+            assert function is not None
+            if function in rows.REDUCTIONS:
+                arrays = jax.lax.stop_gradient(again[operands[0]]), *(values[j] for j in operands)
+                values[i] = again[i] = function(*params, *vary_alike(*arrays))
+            else:
+                for known in (values, again):
+                    known[i] = function(*params, *vary_alike(*(known[j] for j in operands)))
+        shape = logits[0].shape[:-1]
+        return {("result", op): jnp.broadcast_to(values[op], (*shape, values[op].shape[-1])) for op in self.results}
+
+
+def _swept(names: Any) -> list[Any]:
+    return [name for name in names if name[0] != "weight"]
+
+
+def _weights(operands: Arrays) -> Arrays:
+    return {("result", op): x for (kind, op), x in operands.items() if kind == "weight"}
+
+
+def _counted(value: Any, weight: Any) -> jax.Array:
+    """A row that a `where` leaves out of the loss may hold anything."""
+    return jnp.where((weight != 0) | jnp.isfinite(value), value, 0)
+
+
+def _with_total(values: Arrays, operands: Arrays) -> Arrays:
+    terms = [
+        (_counted(values[name], weight) * weight).sum(dtype=jnp.float32) for name, weight in _weights(operands).items()
+    ]
+    return values | ({TOTAL: sum(terms)} if terms else {})
+
+
+def _divide(x: jax.Array, axis: int, count: int, padding: str) -> jax.Array:
+    """Deals the rows out in turn, so that every chunk is spread over the devices as the whole is."""
+    if short := -x.shape[axis] % count:
+        x = jnp.pad(x, put([(0, 0)] * x.ndim, [axis], [(0, short)]), padding)
+    return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, count, *x.shape[axis + 1 :]), axis + 1, 0)
+
+
+def _join(x: jax.Array, axis: int, length: int) -> jax.Array:
+    x = jnp.moveaxis(x, 0, axis + 1)
+    return jax.lax.slice_in_dim(x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :]), 0, length, axis=axis)
