@@ -84,7 +84,12 @@ def assert_contract(fun, params, *rest, rule, policy="bf16", order=1):
     """Checks that `rule` applies to `fun(params, *rest)`, and compares each leaf of its derivatives by itself."""
     mixed = mpjax.autocast(fun, policy, scaled=True)
     assert rule in rules_applied(fun, params, *rest, policy=policy)
-    exact, plain, found = (derivatives(f, order)(params, *rest) for f in (fun, plain_casts(fun, policy), mixed))
+    runs = (derivatives(f, order)(params, *rest) for f in (fun, plain_casts(fun, policy), mixed))
+    assert_as_exact(*runs, policy)
+
+
+def assert_as_exact(exact, plain, found, policy):
+    """Compares three trees of results: those of float32, of plain casts and of mpjax."""
     for (path, true), cast, got in zip(jax.tree.leaves_with_path(exact), *map(jax.tree.leaves, (plain, found))):
         where = jax.tree_util.keystr(path)
         assert (got.shape, got.dtype) == (true.shape, true.dtype), where
