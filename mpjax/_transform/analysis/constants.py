@@ -31,6 +31,7 @@ class Constant:
     index: int = 0
     height: int = 0
     is_known: bool = True
+    answers: dict[str, Any] = dataclasses.field(default_factory=dict)  # what analyses have found out about it
 
     @functools.cached_property
     def array(self) -> np.ndarray:

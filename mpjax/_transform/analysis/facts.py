@@ -29,13 +29,12 @@ class Fact(NamedTuple):
     activation: bool = False
     paths: frozenset[str] = frozenset()
     recipe: constants.Constant | None = None
+    selects: bool = False
 
     @property
     def constant(self) -> constants.Constant | None:
         """Its recipe, if it depends on no input."""
         return self.recipe if self.recipe and self.recipe.is_known else None
-
-    selects: bool = False
 
     def join(self, other: "Fact") -> "Fact":
         """What holds for a value that may be either."""
@@ -107,16 +106,10 @@ def _through(eqn: Any, operands: Sequence[Fact]) -> list[Fact]:
     elif name == "gather" and eqn.invars[0].aval.ndim > 2:  # picks experts' kernels, not rows of an embedding
         sources = operands[:1]
     paths = frozenset(sorted(path for fact in sources for path in fact.paths)[:_MAX_PATHS])
-    recipes = [fact.recipe for fact in operands]
-    selects = makes_selector(eqn, [fact.selects for fact in operands], recipes)
-    return [
-        Fact(
-            activation,
-            paths,
-            None
-            if activation and getattr(eqn.outvars[i].aval, "dtype", None) != np.bool_
-            else constants.computed(eqn, recipes, i),
-            selects,
-        )
-        for i in range(len(eqn.outvars))
-    ]
+    selects = makes_selector(eqn, [fact.selects for fact in operands], [fact.constant for fact in operands])
+
+    def recipe(index: int) -> constants.Constant | None:
+        may_be_mask = not activation or getattr(eqn.outvars[index].aval, "dtype", None) == np.bool_
+        return constants.computed(eqn, [fact.recipe for fact in operands], index) if may_be_mask else None
+
+    return [Fact(activation, paths, recipe(i), selects) for i in range(len(eqn.outvars))]

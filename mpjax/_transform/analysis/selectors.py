@@ -56,7 +56,7 @@ def is_identity(constant: Constant | None) -> bool:
     return name == "eq" and all(map(_is_iota, operands))
 
 
-def _is_iota(constant: Constant) -> bool:
+def _is_iota(constant: Any) -> bool:
     name, operands = constant.eqn and constant.eqn.primitive.name, constant.operands
     return name == "iota" or (name == "add" and _is_iota(operands[0]) and _scalar(operands[1]) == 0)
 

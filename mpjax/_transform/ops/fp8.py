@@ -1,6 +1,5 @@
-"""Matmuls on 8-bit operands, each scaled by its own largest magnitude."""
+"""Matmuls on 8-bit operands. Each row of the first and each column of the second has its own scale."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._transform.ir.primitives import count
+from mpjax._transform.ops.rounding import Rounding, WrittenProduct
 
 FORWARD = np.dtype(jnp.float8_e4m3fn)
 GRADIENT = np.dtype(jnp.float8_e5m2)
@@ -30,25 +30,52 @@ def gains(eqn: Any) -> bool:
     )
 
 
-def magnitude(x: Any) -> jax.Array:
-    """The largest magnitude in `x`."""
-    return jnp.max(jnp.abs(jax.lax.stop_gradient(x))).astype(jnp.float32)
+def dot(written: WrittenProduct, rounding: Rounding, a: Any, b: Any, on_card: bool) -> jax.Array:
+    """The product of two half operands in 8 bits. In the backward pass the first is a cotangent.
+
+    The second is then scaled as it was in the forward pass, which is along the axis that is now summed. Its scales
+    move into the cotangent. So a padding row, whose cotangent is zero, sets no other row's scale in either pass.
+    """
+    summed, _ = dict(written.params)["dimension_numbers"]
+    last = tuple(range(-len(summed[0]), 0))
+    a, b = (jnp.moveaxis(x.astype(jnp.float32), axes, last) for x, axes in zip((a, b), summed))
+    rows, columns = (tuple(range(x.ndim - len(last))) for x in (a, b))
+    if rounding.backward:
+        b_scales = _scales(abs(b).max(columns), FORWARD)
+        # A weight's gradient has one scale. Taking the maximum in this order needs no pass of its own.
+        largest = (abs(a).max(rows) * b_scales).max() if rounding.of_kernel else abs(_by(a, b_scales)).max(last)
+        a_scales = _scales(largest, GRADIENT)
+        a, b = (_by(a, b_scales) * _spread(1 / a_scales, a)).astype(GRADIENT), _by(b, 1 / b_scales).astype(FORWARD)
+    else:
+        a_scales, b_scales = (_scales(abs(x).max(last), FORWARD) for x in (a, b))
+        a, b = ((x * _spread(1 / scales, x)).astype(FORWARD) for x, scales in ((a, a_scales), (b, b_scales)))
+    # Without the barrier XLA merges dots that share an operand, or takes the casts into a kernel that runs in half.
+    a, b = jax.lax.optimization_barrier((a, b) if on_card else (a.astype(jnp.float32), b.astype(jnp.float32)))
+    total = written(
+        a,
+        b,
+        dimension_numbers=(tuple(tuple(x.ndim + i for i in last) for x in (a, b)), ((), ())),
+        # The default precision selects fast accumulation, which is too coarse for gradients.
+        precision=(jax.lax.Precision.HIGHEST,) * 2 if rounding.backward else None,
+        preferred_element_type=rounding.half if on_card and not rounding.of_kernel else jnp.float32,
+    )
+    total = total if rounding.of_kernel else total.astype(rounding.half)
+    total = total.astype(jnp.float32) * _spread(a_scales, total)
+    return (total if rounding.backward else _by(total, b_scales)).astype(rounding.result)
 
 
-def rounded(a: Any, b: Any, magnitudes: Sequence[Any], rounding: Any) -> list[jax.Array]:
-    """Each operand as an 8-bit array times a scalar. XLA turns a dot of two such into one cuBLASLt call."""
-    operands, steps = [], []
-    for x, dtype, largest, measured in zip((a, b), rounding.fp8, magnitudes, rounding.measured):
-        limit = float(jnp.finfo(dtype).max)
-        steps.append(_power_of_two((largest if measured else magnitude(x)) / limit))
-        # Out of range, e4m3 is NaN. A value that was rebuilt for the backward pass may be a little over its maximum.
-        operands.append(jnp.clip(x.astype(jnp.float32) * (1 / steps[-1]), -limit, limit).astype(dtype))
-    # Without the barrier XLA merges dots that share an operand, and the merged one silently runs in half.
-    steps = jax.lax.optimization_barrier([step.astype(rounding.half) for step in steps])
-    return [x.astype(rounding.half) * step for x, step in zip(operands, steps)]
+def _by(x: jax.Array, scales: jax.Array) -> jax.Array:
+    """`x` times scales for its last axes."""
+    return x * jax.lax.broadcast_to_rank(scales, x.ndim)
 
 
-def _power_of_two(x: jax.Array) -> jax.Array:
-    """The next power of two, by which scaling is exact. For infinity it is NaN, so that an overflow is not hidden."""
-    exponent = jax.lax.bitcast_convert_type(jnp.maximum(x, 2.0**-100), jnp.uint32) & 0x7F800000
-    return 2 * jax.lax.bitcast_convert_type(exponent, jnp.float32) + 0 * x
+def _spread(scales: jax.Array, x: jax.Array) -> jax.Array:
+    """Scales for the first axes of `x`, ready to multiply it."""
+    return jnp.expand_dims(scales, range(scales.ndim, x.ndim))
+
+
+def _scales(largest: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Powers of two, by which scaling is exact. For infinity it is NaN, so that an overflow is not hidden."""
+    least = largest / float(jnp.finfo(dtype).max)
+    exponent = jax.lax.bitcast_convert_type(jnp.maximum(least, 2.0**-100), jnp.uint32) & 0x7F800000
+    return 2 * jax.lax.bitcast_convert_type(exponent, jnp.float32) + 0 * least

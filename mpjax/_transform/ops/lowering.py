@@ -16,22 +16,20 @@ from mpjax._transform.ops.target import Target
 
 def lower_product(context: Any, *args: Any, written: WrittenProduct, rounding: Rounding, platform: str | None) -> Any:
     """The lowering rule of a rounded product."""
+    target = Target.of(context, platform)
+    target.warn_if_unaccelerated(rounding.half, rounding.fp8)
     is_kernel_gradient = rounding.of_kernel and dict(written.params).get("feature_group_count") == 1
-    sums_across_cards = platform == "cuda" and is_kernel_gradient and internals.is_partitioned(context)
+    sums_across_cards = target.is_cuda and is_kernel_gradient and target.partitioned
     partitioning = sums_across_cards and internals.for_custom_partitioning(context)
 
     def compute(a: Any, b: Any, *rest: Any) -> jax.Array:
-        if rounding.fp8 and Target.of(context, platform).has_fp8:
-            a, b = fp8.rounded(a, b, rest, rounding)
-            if platform == "cuda":
-                # The default precision selects fast accumulation, which is too coarse for gradients.
-                precision = (jax.lax.Precision.HIGHEST,) * 2 if rounding.backward else None
-                return written(a, b, precision=precision, preferred_element_type=rounding.result)
-        a, rest = a.astype(rounding.half), () if rounding.fp8 else rest
+        a = a.astype(rounding.half)
+        if rounding.fp8 and target.has_fp8:
+            return fp8.dot(written, rounding, a, b.astype(rounding.half), target.is_cuda)
         if partitioning:
             return _kernel_gradient(written, rounding.result, a, b.astype(rounding.half))
-        if platform == "cuda":
-            return _on_cuda(written, rounding, internals.is_partitioned(context), a, b, *rest)
+        if target.is_cuda:
+            return _on_cuda(written, rounding, target.partitioned, a, b, *rest)
         if platform == "cpu" and written.primitive.name == "dot_general":
             return _dot_on_cpu(written, rounding.result, a, b.astype(rounding.half))
         return written(a, b.astype(rounding.half), *rest, preferred_element_type=rounding.result)
@@ -51,7 +49,7 @@ def _dot_on_cpu(written: WrittenProduct, result: np.dtype, a: Any, b: Any) -> ja
     a = jnp.moveaxis(a, (*batch_a, *summed_a), (*batch, *summed[0]))
     b = jnp.moveaxis(b, (*batch_b, *summed_b), (*batch, *summed[1]))
     fence = jax.lax.optimization_barrier
-    wide = jnp.promote_types(result, jnp.float32)
+    wide = result if result.itemsize >= 4 else np.dtype(np.float32)
     total = written(*fence((a, b)), dimension_numbers=(summed, (batch, batch)), preferred_element_type=wide)
     return fence(total) if result == wide else fence(fence(total).astype(result))
 

@@ -1,8 +1,8 @@
 """The rounded product: a primitive that rounds its operands at the point of use.
 
 Plain casts around a dot would round a weight's gradient to half before it is summed, and `jax.custom_vjp` would
-lose forward mode. So each kind of product has a second primitive that takes float32 operands and rounds them in its lowering. Its
-transpose and batching rules are read off those of JAX's own.
+lose forward mode. So each kind of product has a second primitive that takes float32 operands and rounds them in its
+lowering. Its transpose and batching rules are read off those of JAX's own.
 """
 
 import dataclasses
@@ -18,24 +18,22 @@ from jax.interpreters import ad, mlir
 
 from mpjax._base import internals
 from mpjax._transform.ir.flatten import flatten
+from mpjax._transform.ir.formula import vary_alike
 from mpjax._transform.ir.graph import Step, as_written, evaluate
 from mpjax._transform.ir.primitives import PRODUCTS
 from mpjax._transform.ir.subsets import put
-from mpjax._transform.ops import fp8
 from mpjax._transform.ops.lowering import lower_product
 from mpjax._transform.ops.rounding import Rounding, WrittenProduct
 
 
 def rounded_product(written: WrittenProduct, rounding: Rounding, *operands: Any) -> jax.Array:
     """`written(*operands)` on rounded operands, with a result of type `rounding.result`."""
-    if rounding.fp8:
-        operands = (*operands, *map(fp8.magnitude, operands))
-    return _bind(written, rounding, *operands)
+    return _ROUNDED[written.primitive.name].bind(*operands, written=written, rounding=rounding)
 
 
 def rounded_einsum(subscripts: str, a: Any, b: Any, half: Any, result: Any) -> jax.Array:
     """`jnp.einsum` of two operands that are rounded to `half`."""
-    return _reround(_einsum(subscripts), Rounding(np.dtype(half), np.dtype(result)), [a, b])
+    return _reround(_einsum(subscripts), Rounding(np.dtype(half), np.dtype(result)), vary_alike(a, b))
 
 
 @functools.cache
@@ -48,14 +46,10 @@ def written_product(primitive: Primitive, params: dict[str, Any]) -> WrittenProd
     return params["written"] if primitive in _ROUNDED.values() else None
 
 
-def _bind(written: WrittenProduct, rounding: Rounding, *operands: Any) -> jax.Array:
-    return _ROUNDED[written.primitive.name].bind(*operands, written=written, rounding=rounding)
-
-
 def _abstract(a: Any, b: Any, *rest: Any, written: WrittenProduct, rounding: Rounding) -> Any:
     operands = [aval.update(dtype=rounding.half, weak_type=False) for aval in (a, b)]
     params = dict(written.params) | {"preferred_element_type": rounding.result}
-    return written.primitive.abstract_eval(*operands, *(() if rounding.fp8 else rest), **params)
+    return written.primitive.abstract_eval(*operands, *rest, **params)
 
 
 def _jvp(
@@ -65,9 +59,8 @@ def _jvp(
     terms = []
     for side, tangent in enumerate(tangents[:2]):
         if not isinstance(tangent, ad.Zero):
-            linear = dataclasses.replace(rounding, measured=tuple(_with(rounding.measured, side, False)))
-            terms.append(_bind(written, linear, *_with((a, b), side, tangent), *primals[2:]))
-    result = _bind(written, rounding, a, b, *primals[2:])
+            terms.append(rounded_product(written, rounding, *_with((a, b), side, tangent), *primals[2:]))
+    result = rounded_product(written, rounding, a, b, *primals[2:])
     return result, functools.reduce(jax.lax.add, terms) if terms else ad.Zero(jax.typeof(result).to_tangent_aval())
 
 
@@ -82,14 +75,9 @@ def _transpose(cotangent: Any, *operands: Any, written: WrittenProduct, rounding
     side = 0 if ad.is_undefined_primal(operands[0]) else 1
     aval, known = operands[side].aval, jnp.asarray(operands[1 - side]).astype(rounding.half)
     result = rounding.half if rounding.half_gradients[side] else np.dtype(aval.dtype)
-    backward, rest = Rounding(rounding.half, result, backward=True, of_kernel=side == 1), operands[2:]
-    magnitudes: list[Any] = []
-    if rounding.fp8:  # a dot's transposes both take the cotangent first
-        formats, measured = (fp8.GRADIENT, fp8.FORWARD), (False, rounding.measured[1 - side])
-        backward = dataclasses.replace(backward, fp8=formats, measured=measured)
-        magnitudes, rest = [rest[1 - side]] * 2, ()
+    backward = Rounding(rounding.half, result, fp8=rounding.fp8, backward=True, of_kernel=side == 1)
     rule = _transposed(written, side, aval.update(dtype=rounding.half, weak_type=False))
-    gradient = _reround(rule, backward, [cotangent.astype(rounding.half), known, *rest], magnitudes)
+    gradient = _reround(rule, backward, [cotangent.astype(rounding.half), known, *operands[2:]])
     return _with(nothing, side, gradient.astype(aval.dtype))
 
 
@@ -104,8 +92,7 @@ def _transposed(written: WrittenProduct, side: int, aval: Any) -> Callable[..., 
 def _batch(
     operands: Sequence[Any], dims: Sequence[Any], *, written: WrittenProduct, rounding: Rounding
 ) -> tuple[Any, int]:
-    if rounding.fp8:  # cuBLASLt takes one scale a tensor, and each example needs its own
-        operands, dims, rounding = operands[:2], dims[:2], dataclasses.replace(rounding, fp8=None)
+    rounding = dataclasses.replace(rounding, fp8=False)  # examples must not share a scale
     return _reround(_batched(written, tuple(dims)), rounding, operands), 0
 
 
@@ -114,12 +101,12 @@ def _batched(written: WrittenProduct, dims: tuple[Any, ...]) -> Callable[..., An
     return jax.vmap(lambda *operands: written(*operands), dims)
 
 
-def _reround(rule: Callable[..., Any], rounding: Rounding, args: Sequence[Any], extra: Sequence[Any] = ()) -> Any:
+def _reround(rule: Callable[..., Any], rounding: Rounding, args: Sequence[Any]) -> Any:
     """Runs `rule`, which moves axes around one product, with that product rounded."""
 
     def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
         if step.primitive.name in PRODUCTS:
-            return [_bind(WrittenProduct.of(step), rounding, *operands, *extra)]
+            return [rounded_product(WrittenProduct.of(step), rounding, *operands)]
         return as_written(step, operands)
 
     avals = [jax.typeof(x) for x in args]
@@ -129,7 +116,7 @@ def _reround(rule: Callable[..., Any], rounding: Rounding, args: Sequence[Any], 
 
 @functools.partial(jax.jit, static_argnames=("written", "rounding"))
 def _eager(*operands: Any, written: WrittenProduct, rounding: Rounding) -> jax.Array:
-    return _bind(written, rounding, *operands)
+    return rounded_product(written, rounding, *operands)
 
 
 def _implementation(*operands: Any, **params: Any) -> jax.Array:

@@ -25,9 +25,7 @@ class Rounding:
         half: The type of the operands.
         result: The type in which the result leaves the kernel. Sums accumulate in float32 regardless.
         half_gradients: For each operand, whether its gradient leaves the backward kernel in half.
-        fp8: The 8-bit types to which the operands are rounded further, if they are.
-        measured: For each 8-bit operand, whether its largest magnitude is the one passed after the operands. A
-            linear program cannot measure a tangent or cotangent, so the lowering does.
+        fp8: Whether the operands are rounded further, to 8 bits.
         backward: Whether the product belongs to the backward pass.
         accumulates: Whether the result is float32 only so that the kernel can add it to a residual stream.
         of_kernel: Whether it gives the gradient of its forward product's second operand.
@@ -36,8 +34,7 @@ class Rounding:
     half: np.dtype
     result: np.dtype
     half_gradients: tuple[bool, bool] = (False, False)
-    fp8: tuple[Any, Any] | None = None
-    measured: tuple[bool, ...] = (True, True)
+    fp8: bool = False
     backward: bool = False
     accumulates: bool = False
     of_kernel: bool = False

@@ -165,7 +165,7 @@ def decide(
         rounding = dataclasses.replace(rounding, result=F32, accumulates=True)
     obstacle = _obstacle_to_fp8(eqn, demand) if policy.fp8 else None
     if policy.fp8 and not obstacle:
-        rounding = dataclasses.replace(rounding, fp8=(fp8.FORWARD, fp8.FORWARD))
+        rounding = dataclasses.replace(rounding, fp8=True)
     return Decision(eqn, Reason.FP8 if rounding.fp8 else Reason.ROUNDED, rounding, scope, paths, kept_by, obstacle)
 
 

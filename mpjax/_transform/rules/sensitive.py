@@ -4,7 +4,7 @@ No rule reads the number of rows, so a model rounds alike at every batch size.
 """
 
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mpjax._base.policy import Policy
 from mpjax._transform.analysis.cancellation import cancelling_products
@@ -119,7 +119,7 @@ class Sensitivity(NamedTuple):
         fact = self.facts.of(atom)
         if fact.selects or fact.constant is None:
             return fact.selects and not is_identity(fact.constant)
-        constant = fact.constant
+        constant: Any = fact.constant
         while constant.eqn and constant.eqn.primitive.name in _REARRANGES:
             constant = constant.operands[0]
         return is_table_of_signs(constant)

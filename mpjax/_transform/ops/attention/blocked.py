@@ -77,13 +77,12 @@ class BlockedAttention:
             # Behind a barrier this pass repeats the arithmetic, which XLA would otherwise store in float32.
             top, total = rows.softmax_statistics(self._finished(part, jax.lax.optimization_barrier(stored)))
             skipped = operands["k"].shape[-3] - len(block[1]) if self.fill is not None else 0
-            for score, count in [(self.fill, skipped)] * bool(skipped) + (
-                [(part["sink"], 1)] if "sink" in part else []
-            ):
+            without_value: list[Any] = [(part["sink"], 1)] if "sink" in part else []
+            for score, count in without_value + [(self.fill, skipped)] * bool(skipped):
                 higher = jnp.maximum(top, score)
                 top, total = higher, total * jnp.exp(top - higher) + count * jnp.exp(score - higher)
             out = over_keys(self._weighted(part, jnp.exp(self._finished(part, stored) - top) / total), part["v"], half)
-            if skipped:
+            if skipped and self.fill is not None:
                 values = _sum_outside(operands["v"], block[1])[..., None, :]
                 out = (out.astype(jnp.float32) + like_queries(jnp.exp(self.fill - top) / total) * values).astype(half)
             found.append((out, top, total))
@@ -140,13 +139,9 @@ def _formula_inputs(operands: Arrays) -> dict[int, Any]:
 
 def _ranges(name: str, block: Block) -> dict[int, range]:
     """The axes of an operand that a block cuts."""
-    return (
-        {-4: block[0]}
-        if name in ("q", "pull")
-        else {-3: block[1]}
-        if name in ("k", "v")
-        else dict(zip((-2, -1), block))
-    )
+    if name in ("k", "v"):
+        return {-3: block[1]}
+    return {-4: block[0]} if name in ("q", "pull") else {-2: block[0], -1: block[1]}
 
 
 def _part(operands: Arrays, block: Block) -> Arrays:
@@ -171,5 +166,5 @@ def _outside(v: Any, keys: range) -> jax.Array:
     return (positions < keys.start) | (positions >= keys.stop)
 
 
-def _sum_outside(v: Any, keys: range) -> jax.Array:
+def _sum_outside(v: Any, keys: range) -> Any:
     return sum(x.sum(-3, jnp.float32, keepdims=True) for x in (v[..., : keys.start, :, :], v[..., keys.stop :, :, :]))

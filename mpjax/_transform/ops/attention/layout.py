@@ -38,23 +38,19 @@ def like_keys(x: Any) -> jax.Array:
 
 def scores_of(q: Any, k: Any, result: Any = jnp.float32) -> jax.Array:
     """Each query times each key, in the keys' type."""
-    return rounded_einsum("...tkgh,...skh->...kgts", *vary_alike(q, k), k.dtype, result)
+    return rounded_einsum("...tkgh,...skh->...kgts", q, k, k.dtype, result)
 
 
 def over_keys(weights: Any, v: Any, result: Any = jnp.float32) -> jax.Array:
     """For each query, the weighted sum of values or keys, in their type."""
-    return rounded_einsum("...kgts,...skh->...tkgh", *vary_alike(weights, v), v.dtype, result)
+    return rounded_einsum("...kgts,...skh->...tkgh", weights, v, v.dtype, result)
 
 
 def over_queries(weights: Any, q: Any, result: Any = jnp.float32) -> jax.Array:
     """For each key, the weighted sum of queries or cotangents, in their type."""
     if weights.shape[-3] != q.shape[-2]:  # einsum would first sum the group's queries, in half
-        return (
-            rounded_einsum("...kgts,...tkgh->...skgh", *vary_alike(weights, q), q.dtype, jnp.float32)
-            .sum(-2)
-            .astype(result)
-        )
-    return rounded_einsum("...kgts,...tkgh->...skh", *vary_alike(weights, q), q.dtype, result)
+        return rounded_einsum("...kgts,...tkgh->...skgh", weights, q, q.dtype, jnp.float32).sum(-2).astype(result)
+    return rounded_einsum("...kgts,...tkgh->...skh", weights, q, q.dtype, result)
 
 
 def row_dots(a: Any, b: Any) -> jax.Array:

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._transform.ir.formula import vary_alike
 from mpjax._transform.ops.attention.layout import (
     by_query_blocks,
     like_queries,
@@ -76,7 +75,7 @@ def _in_closed_form(q: Any, k: Any, v: Any, pull: Any, scale: float) -> Arrays:
     """With equal weights, the sums over keys and over rows each leave one small matrix for each head."""
 
     def product(subscripts: str, a: Any, b: Any, result: Any = jnp.float32) -> jax.Array:
-        return rounded_einsum(subscripts, *vary_alike(a, b), v.dtype, result)
+        return rounded_einsum(subscripts, a, b, v.dtype, result)
 
     keys = k.shape[-3]
     mean_v, mean_k = (x.mean(-3, jnp.float32) for x in (v, k))

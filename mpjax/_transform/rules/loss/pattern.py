@@ -69,7 +69,9 @@ def _compared(graph: Graph, first: Projection) -> list[Projection]:
         ):
             dot = graph.producer(var, "dot_general")
             if dot and size(var) >= least and all(dot is not known.dot for known in heads):
-                if var.aval.shape != first.dot.outvars[0].aval.shape or first.side not in dict(_matrix_sides(dot)):
+                if dot.outvars[0].aval.shape != first.dot.outvars[0].aval.shape or first.side not in dict(
+                    _matrix_sides(dot)
+                ):
                     raise Mismatch("its logits are compared with other logits of another shape")
                 heads.append(Projection(dot, first.side))
     return heads
@@ -78,7 +80,9 @@ def _compared(graph: Graph, first: Projection) -> list[Projection]:
 def _centres(context: Context, dot: Step, side: int) -> bool:
     """Not if the matrix is half already, and so exact; nor if a mask hides classes, which may hold anything."""
     graph, least = context.graph, size(dot.outvars[0]) / 2
-    stored = graph.upstream([dot.invars[side]], lambda var: graph.producer(var, "convert_element_type", "transpose"))
+    stored: Any = graph.upstream(
+        [dot.invars[side]], lambda var: graph.producer(var, "convert_element_type", "transpose")
+    )
     if context.policy.disables("centring") or any(x.aval.dtype != F32 for x in (*stored, *dot.invars, *dot.outvars)):
         return False
     before_softmax = FUSIBLE - {"sub", "exp"}
@@ -95,11 +99,8 @@ def _half_of(dot: Step) -> Any:
 
 def _chunked(context: Context, dot: Step) -> Sequence[Step]:
     graph = context.graph
-    first = (
-        _projection(graph, dot)
-        if size(dot.outvars[0]) >= _MIN_LOGITS and graph.producer(dot.outvars[0]) is dot
-        else None
-    )
+    is_candidate = size(dot.outvars[0]) >= _MIN_LOGITS and graph.producer(dot.outvars[0]) is dot
+    first = _projection(graph, dot) if is_candidate else None
     if first is None:
         return ()
     projections = _compared(graph, first)
@@ -132,21 +133,20 @@ def _chunked(context: Context, dot: Step) -> Sequence[Step]:
         tail = None  # the weights would lack the loss scale, which only the backward pass then knows
     sizes = [extent(axis) for axis in row_axes]
     chunks = (0, 1) if region.returns_logits else choose_chunks(sizes, extent(first.depth))
-    back = [
+    back: list[Any] = [
         (
             op,
             Layout.between((*row_axes, region.classes if region.spans_classes(view) else ()), view, full=True),
             summed,
-            var.aval.dtype,
+            var.aval.dtype,  # type: ignore[attr-defined]
         )
         for var, (op, view, summed) in region.results.items()
     ]
     rows = ChunkedRows(formula, tuple(heads), tuple(dict.fromkeys(op for op, *_ in back)), chunks)
     others, total = (tail.inputs[len(results) :], tail.outputs) if tail else ((), ())
     detail = f"{chunks[1]} chunk{'s' * (chunks[1] > 1)}, " + ("one pass" if tail else "recomputed in the backward pass")
-    detail += ", as its logits are returned" * region.returns_logits + f", {len(heads)} sets of logits" * (
-        len(heads) > 1
-    )
+    detail += ", as its logits are returned" * region.returns_logits
+    detail += f", {len(heads)} sets of logits" * (len(heads) > 1)
     apply = Loss(rows, tuple(sources), extent(region.classes), tuple(back), tail)
     outvars = [*(Var(var.aval) if var in total else var for var in results), *total]
     return [Rewrite(apply, [*operands, *extra, *others], outvars, dot.source_info, dot.ctx, detail)]
@@ -155,7 +155,7 @@ def _chunked(context: Context, dot: Step) -> Sequence[Step]:
 def _centred(context: Context, dot: Step) -> Sequence[Step]:
     """Logits that are not chunked, as in sampling, must round as they do in training."""
     graph, rounding = context.graph, dot.rounding
-    if not rounding or rounding.fp8 or rounding.result != F32 or not _matrix_sides(dot):
+    if not rounding or rounding.fp8 or rounding.accumulates or rounding.result != F32 or not _matrix_sides(dot):
         return ()
     found = _projection(graph, dot)
     is_returned = not graph.returned.isdisjoint(_as_large(graph, dot))
