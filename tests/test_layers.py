@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PACKAGE = Path(__file__).parents[1] / "mpjax"
 LAYERS = {
     "_base": 0,
@@ -17,13 +19,24 @@ LAYERS = {
     "_demo": 5,
     "_check": 6,
 }
+TRANSFORM = ("ir", "analysis", "ops", "rules", "storage", "pipeline", "custom_derivatives", "emit", "api")
 
 
-def test_no_layer_imports_one_above_it():
-    for path in PACKAGE.rglob("*.py"):
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for other in re.findall(r"^from mpjax\.(\w+)", path.read_text(), re.MULTILINE) if own in LAYERS else ():
-            assert other == own or LAYERS[other] < LAYERS[own], f"{path} imports {other}"
+@pytest.mark.parametrize(
+    ("package", "layers"),
+    [("mpjax", LAYERS), ("mpjax._transform", {name: i for i, name in enumerate(TRANSFORM)})],
+    ids=["package", "transform"],
+)
+def test_no_layer_imports_one_above_it(package, layers):
+    folder = PACKAGE.parent.joinpath(*package.split("."))
+    for path in set(folder.rglob("*.py")) - set(folder.glob("__*.py")):
+        own = path.relative_to(folder).parts[0].removesuffix(".py")
+        for other in re.findall(rf"^from {package}(?:\.| import )(\w+)", path.read_text(), re.MULTILINE):
+            assert other == own or layers[other] < layers[own], f"{path} imports {other}"
+
+
+def test_few_modules_lie_loose_in_the_transform():
+    assert len(list((PACKAGE / "_transform").glob("[a-z]*.py"))) <= 4
 
 
 def test_private_jax_is_imported_in_one_place():

@@ -105,11 +105,11 @@ class Graph:
 
     def upstream(self, start: Iterable[Atom], passes: Callable[[Var], Any] = bool) -> dict[Var, None]:
         """`start` and what it is computed from, nearest first. The search goes on only where `passes` holds."""
-        return _reached(start, lambda var: step.invars if (step := self.producer(var)) and passes(var) else ())
+        return reached(start, lambda var: step.invars if (step := self.producer(var)) and passes(var) else ())
 
     def downstream(self, start: Iterable[Atom], passes: Callable[[Step], Any] = bool) -> dict[Var, None]:
         """`start` and what is computed from it by steps for which `passes` holds, nearest first."""
-        return _reached(start, lambda var: [x for step in self.consumers(var) if passes(step) for x in step.outvars])
+        return reached(start, lambda var: [x for step in self.consumers(var) if passes(step) for x in step.outvars])
 
     def producers(self, values: Iterable[Var]) -> list[Step]:
         """The steps that compute `values`, in the order in which they run."""
@@ -154,7 +154,8 @@ def once_per_graph(analysis: Callable[..., T]) -> Callable[..., T]:
     return remembered
 
 
-def _reached(start: Iterable[Atom], neighbours: Callable[[Var], Iterable[Atom]]) -> dict[Var, None]:
+def reached(start: Iterable[Atom], neighbours: Callable[[Var], Iterable[Atom]]) -> dict[Var, None]:
+    """`start` and all that any number of moves to `neighbours` leads to, nearest first."""
     found = dict.fromkeys(variables(start))
     pending = list(found)
     for var in pending:

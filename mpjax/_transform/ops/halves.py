@@ -106,10 +106,20 @@ def _standardised_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
 standardised.defjvp(_standardised_jvp, symbolic_zeros=True)
 
 
-@jax.custom_jvp
+def differentiated_as(x: Any, value: Any) -> jax.Array:
+    """`value`, with the tangent of `x`. JAX would drop a `custom_jvp` from a scan before its second derivative."""
+    return _differentiated_as.bind(jax.lax.stop_gradient(value), x)
+
+
+def _differentiated_as_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
+    result = _differentiated_as.bind(*primals)
+    is_zero = isinstance(tangents[1], ad.Zero)
+    return result, ad.Zero(jax.typeof(result).to_tangent_aval()) if is_zero else tangents[1].astype(result.dtype)
+
+
+_differentiated_as = define("differentiated_as", None, lambda value, _: value, jvp=_differentiated_as_jvp)
+
+
 def with_slope(x: jax.Array, value: jax.Array, slope: Any) -> jax.Array:
     """`value`, differentiated as `slope * x`."""
-    return value
-
-
-with_slope.defjvps(lambda tangent, _, x, value, slope: tangent * slope, None, None)
+    return differentiated_as(x * slope, value)

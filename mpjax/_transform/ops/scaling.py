@@ -4,8 +4,8 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+
+from mpjax._transform.ops.define import define
 
 SCALE_SCOPE = "loss_scale"
 
@@ -41,13 +41,10 @@ def forward_only(x: Any) -> Any:
     return _forward_only.bind(x)
 
 
-def _transpose(cotangent: Any, _: Any) -> list[Any]:
-    return [None] if isinstance(cotangent, ad.Zero) else refuse("autocast: reverse-mode differentiation")
-
-
-_forward_only = Primitive("forward_only")
-_forward_only.def_impl(lambda x: x)
-_forward_only.def_abstract_eval(lambda x: x)
-ad.deflinear2(_forward_only, _transpose)
-batching.defvectorized(_forward_only)
-mlir.register_lowering(_forward_only, lambda _, x: [x])
+_forward_only = define(
+    "forward_only",
+    None,
+    lambda x: x,
+    transpose=lambda *_: refuse("autocast: reverse-mode differentiation"),
+    batch=lambda xs, dims: (forward_only(*xs), dims[0]),
+)

@@ -99,9 +99,8 @@ def with_half_cotangent(context: Context, step: Step) -> list[Step]:
 
 
 def _is_normalised(context: Context, var: Atom) -> bool:
-    readers = context.graph.consumers(var)
-    onward = [r.outvars[0] for r in readers if r.primitive.name in ("reshape", "concatenate")]
-    return var in norm_inputs(context.written) or any(_is_normalised(context, x) for x in onward)
+    onward = context.graph.downstream([var], lambda step: step.primitive.name in ("reshape", "concatenate"))
+    return not onward.keys().isdisjoint(norm_inputs(context.written))
 
 
 def _dense(context: Context, atom: Atom) -> Sequence[Atom]:

@@ -12,7 +12,7 @@ from mpjax._transform.analysis.facts import Fact
 from mpjax._transform.ir.axes import only_moves_axes
 from mpjax._transform.ir.graph import Graph, Rewrite, Step, evaluate, variables
 from mpjax._transform.ir.subsets import pick
-from mpjax._transform.ops.halves import with_slope
+from mpjax._transform.ops.halves import differentiated_as
 from mpjax._transform.rules.plan import Plan
 from mpjax._transform.rules.precision import rounding_of
 
@@ -94,4 +94,4 @@ def _with_inputs(plan: Plan, before: Graph, stored: Sequence[int]) -> Plan:
 
 
 def _widened(wide: Any, narrow: Any) -> list[Any]:
-    return [with_slope(wide, narrow.astype(wide.dtype), 1.0)]
+    return [differentiated_as(wide, narrow.astype(wide.dtype))]

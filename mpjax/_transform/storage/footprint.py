@@ -16,7 +16,7 @@ from mpjax._transform.ir.primitives import ANNOTATIONS, FUSIBLE, is_product, siz
 BytesOf = Callable[[Any], int]
 
 # The result is the operand's own memory.
-_VIEWS = ANNOTATIONS | {"half_cotangent", "reshape", "squeeze", "stop_gradient"}
+_VIEWS = ANNOTATIONS | {"differentiated_as", "half_cotangent", "reshape", "squeeze", "stop_gradient"}
 # Computed inside whichever kernel reads the result.
 INLINE = (
     FUSIBLE

@@ -6,7 +6,6 @@ The norm's own sums give the centre and the scale, so packing takes no pass of i
 """
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from mpjax._base.internals import is_relu
 from mpjax._transform.analysis.streams import Norm, is_deviation
 from mpjax._transform.ir.graph import Graph, Step, as_written, evaluate, variables
 from mpjax._transform.ir.primitives import ANNOTATIONS, LAYOUT, MOVES, count, is_product, size
+from mpjax._transform.ops.halves import differentiated_as
 
 # A small error in an operand of these stays small. In a comparison, a divisor or an angle it may not.
 _FORGIVING = {"add", "add_any", "convert_element_type", "mul", "neg", "square", "sub"} | ANNOTATIONS | LAYOUT | MOVES
@@ -112,23 +112,17 @@ def _scale_and_centre(axes: tuple[int, ...], x: Any, squares: Any, total: Any) -
 
 
 # The bits are typed as bfloat16 for the sake of second derivatives: a tangent of any size then passes through.
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _to_bits(axes: tuple[int, ...], x: Any, squares: Any, total: Any) -> jax.Array:
     _, inverse, centre = _scale_and_centre(axes, x, squares, total)
     scaled = (x if centre is None else x - centre) * inverse
     limited = jnp.clip(scaled, -(2.0**15), 2.0**15)  # only a row whose squares overflow reaches this
-    return jax.lax.bitcast_convert_type(limited.astype(jnp.float16), jnp.bfloat16)
+    return differentiated_as(x, jax.lax.bitcast_convert_type(limited.astype(jnp.float16), jnp.bfloat16))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _from_bits(axes: tuple[int, ...], bits: Any, squares: Any, total: Any) -> jax.Array:
     scale, _, centre = _scale_and_centre(axes, bits, squares, total)
     x = jax.lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * scale
-    return x if centre is None else x + centre
-
-
-_to_bits.defjvp(lambda axes, primals, tangents: (_to_bits(axes, *primals), tangents[0].astype(jnp.bfloat16)))
-_from_bits.defjvp(lambda axes, primals, tangents: (_from_bits(axes, *primals), tangents[0].astype(jnp.float32)))
+    return differentiated_as(bits, x if centre is None else x + centre)
 
 
 def _on_mesh_of(x: Any) -> Any:

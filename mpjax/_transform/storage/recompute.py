@@ -13,7 +13,7 @@ import jax
 from jax.extend.core import Var
 
 from mpjax._base.internals import has_side_effects
-from mpjax._transform.ir.graph import Atom, Graph, Rewrite, Step, renamed, variables
+from mpjax._transform.ir.graph import Atom, Graph, Rewrite, Step, reached, renamed, variables
 from mpjax._transform.ir.loop import Loop
 from mpjax._transform.ir.primitives import is_elementwise
 from mpjax._transform.storage import costs
@@ -151,14 +151,13 @@ def _interleaved(again: Sequence[Step], backward: Graph) -> tuple[list[Step], li
 
 
 def _group(graph: Graph, var: Var) -> list[Step]:
-    found: dict[Step, None] = {graph.producer(var): None}
-    pending = list(found)
-    for step in pending:
-        for other in (*map(graph.producer, step.invars), *(s for x in step.outvars for s in graph.consumers(x))):
-            if other and other not in found:
-                found[other] = None
-                pending.append(other)
-    return graph.producers(var for step in found for var in step.outvars)
+    """The steps that are connected with `var`, in either direction."""
+
+    def neighbours(var: Var) -> list[Var]:
+        steps = [graph.producer(var), *graph.consumers(var)]
+        return [x for step in steps for x in (*step.invars, *step.outvars) if graph.producer(x)]
+
+    return graph.producers(reached([var], neighbours))
 
 
 def _recent_results(graph: Graph, steps: Sequence[Step]) -> tuple[list[Var], list[Step]]:

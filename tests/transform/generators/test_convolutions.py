@@ -65,7 +65,7 @@ def test_skip_connection(rng):
 @seeds(2)
 def test_convolution_sum(rng):
     add, activation, has_bias = either_way(rng, jnp.add), rng.choice(layers.SMOOTH[:4]), rng.random() < 0.5
-    after = rng.choice([layers.norm(rng, (1, 2)), lambda x, *_: x])
+    after = rng.choice([layers.norm(rng, (1, 2)), layers.norm(rng, SPACE), lambda x, *_: x])
 
     def fun(p):
         x = conv(p["x"], p["a"])
