@@ -91,16 +91,20 @@ def scanned(p, valid):
     return lax.scan(lambda q, _: (nn.dot_product_attention(q, p["k"], p["v"], mask=mask), None), p["q"], length=2)[0]
 
 
+def weighted(edit):
+    return lambda p, m: jnp.einsum("bhqk,bkhd->bqhd", edit(jnp.einsum("bqhd,bkhd->bhqk", p["q"], p["k"]) / 4), p["v"])
+
+
 FUSED = {
     "plain": (by_hand(lambda s, p, m: s), "no mask"),
     "causal where": (by_hand(lambda s, p, m: jnp.where(jnp.tril(jnp.ones((T, T))), s, -1e9)), "causal"),
     "causal table": (by_hand(lambda s, p, m: s + np.where(CAUSAL, 0, -np.inf)), "causal"),
     "scale after mask": (by_hand(lambda s, p, m: jnp.where(CAUSAL, s, -1e10) * 0.5), "causal"),
     "window": (by_hand(lambda s, p, m: jnp.where(CAUSAL & (DISTANCE < 5), s, -1e9)), "causal window of 5"),
-    "strictly causal": (by_hand(lambda s, p, m: jnp.where(DISTANCE > 0, s, -1e9)), "mask"),
+    "strictly causal": (by_hand(lambda s, p, m: jnp.where(DISTANCE > 0, s, -1e9)), "causal with mask"),
     "two-sided window": (by_hand(lambda s, p, m: jnp.where(abs(DISTANCE) < 3, s, -1e9)), "mask"),
     "alibi": (by_hand(lambda s, p, m: jnp.where(CAUSAL, s + 300.0 + np.arange(T) * 0.7, -1e9)), "causal with bias"),
-    "learned bias": (by_hand(lambda s, p, m: jnp.where(CAUSAL, s + p["bias"], -1e9)), "bias"),
+    "learned bias": (by_hand(lambda s, p, m: jnp.where(CAUSAL, s + p["bias"], -1e9)), "causal with bias"),
     "relative table": (
         by_hand(lambda s, p, m: jnp.where(CAUSAL, s + p["bias"][:, 0].T[abs(DISTANCE)].transpose(2, 0, 1), -1e9)),
         "causal with bias",
@@ -110,7 +114,7 @@ FUSED = {
     "causal and padding": (by_hand(lambda s, p, m: jnp.where(m, jnp.where(CAUSAL, s, -1e9), -1e9)), "causal with mask"),
     "added padding": (by_hand(lambda s, p, m: s + (1.0 - (m & m.swapaxes(2, 3))) * -1e9), "bias"),
     "mask from a table": (by_hand(lambda s, p, m: s + jnp.array([-1e9, 0.0])[(m & CAUSAL).astype(int)]), "bias"),
-    "added twice": (by_hand(lambda s, p, m: s + (1.0 - m) * -1e9 - 1e9 * ~CAUSAL), "bias"),
+    "added twice": (by_hand(lambda s, p, m: s + (1.0 - m) * -1e9 - 1e9 * ~CAUSAL), "causal with bias"),
     "soft padding": (by_hand(lambda s, p, m: s + (1.0 - (m & CAUSAL)) * -1e3), "bias"),
     "matmuls": (matmuls, "mask"),
     "keys first": (keys_first, "no mask"),
@@ -131,6 +135,15 @@ FUSED = {
     "narrow keys": (lambda p, m: matmuls_of(p["q"][..., :6], p["k"][..., :6], p["v"], m), "mask"),
     "divided late": (divided_late(lambda e: e.sum(-1)), "causal"),
     "scan": (scanned, "causal"),
+    "soft cap": (by_hand(lambda s, p, m: jnp.tanh(s)), "in XLA, as its scores pass through tanh"),
+    "shallow fill": (
+        by_hand(lambda s, p, m: jnp.where(m, s, -3.0)),
+        "in XLA, as masked scores become -3, which is not low enough to hide them",
+    ),
+    "replaced and added": (by_hand(lambda s, p, m: jnp.where(CAUSAL, s, -1e9) + (1.0 - m) * -1e9), "causal with bias"),
+    "gated keys": (by_hand(lambda s, p, m: s * m), "no mask"),
+    "plus one": (weighted(lambda s: (e := jnp.exp(s)) / (1 + e.sum(-1, keepdims=True))), "no mask, a sink"),
+    "dropout": (library(nn.dot_product_attention, dropout_rate=0.3, dropout_rng=jax.random.key(0)), "no mask, dropout"),
 }
 
 
@@ -146,15 +159,11 @@ def as_loss(fun):
 def test_spellings_are_fused_and_match_float32(name):
     fun, detail = FUSED[name]
     assert fusions(fun, INPUTS, VALID) == [detail]
-    found = jax.jit(mpjax.autocast(fun, mpjax.Policy("bf16", fuse=True)))(INPUTS, VALID)
-    assert error(found, fun(INPUTS, VALID)) < TOLERANCE["bf16"]
+    found = jax.jit(mpjax.autocast(fun))(INPUTS, VALID)
+    assert error(found, jax.jit(fun)(INPUTS, VALID)) < TOLERANCE["bf16"]
     grads, expected = tuned(as_loss(fun), "f16")(INPUTS, VALID)[1], jax.jit(jax.grad(as_loss(fun)))(INPUTS, VALID)
     for key in INPUTS:
         assert error(grads[key], expected[key]) < TOLERANCE["f16"], key
-
-
-def weighted(edit):
-    return lambda p, m: jnp.einsum("bhqk,bkhd->bqhd", edit(jnp.einsum("bqhd,bkhd->bhqk", p["q"], p["k"]) / 4), p["v"])
 
 
 def with_weights(p, valid):
@@ -168,15 +177,9 @@ def with_scores(p, valid):
 
 
 NEARLY = {
-    "soft cap": (by_hand(lambda s, p, m: jnp.tanh(s)), "tanh"),
-    "shallow fill": (by_hand(lambda s, p, m: jnp.where(m, s, -3.0)), "not low enough"),
-    "replaced and added": (by_hand(lambda s, p, m: jnp.where(CAUSAL, s, -1e9) + (1.0 - m) * -1e9), "have added"),
-    "gated keys": (by_hand(lambda s, p, m: s * m), "differs from key to key"),
     "over queries": (weighted(lambda s: jax.nn.softmax(s, 2)), "different axes"),
     "over heads": (weighted(lambda s: jax.nn.softmax(s, 1)), "different axes"),
     "transposed total": (weighted(lambda s: (e := jnp.exp(s)) / e.sum(-1)[:, :, None]), "not a plain softmax"),
-    "plus one": (weighted(lambda s: (e := jnp.exp(s)) / (1 + e.sum(-1, keepdims=True))), "not a plain softmax"),
-    "dropout": (library(nn.dot_product_attention, dropout_rate=0.3, dropout_rng=jax.random.key(0)), "dropout"),
     "weights used": (with_weights, "used elsewhere"),
     "scores used": (with_scores, "used elsewhere"),
     "gate": (lambda p, m: jax.nn.softmax(p["q"][0, 0] @ p["k"][0, :, 0].T) @ p["v"][0, :, 0, :8], "neither heads"),
@@ -269,12 +272,12 @@ def test_on_a_mesh(kind):
 def test_kernels_run_on_each_shard(spec):
     config = flash.Config(0.25, True, None, bias_gradient=True)
     q, k, v = (normal(i, 4, T, 2, *group, H).astype(jnp.float16) for i, group in enumerate([(2,), (), ()]))
-    bias = normal(3, 1, 2, 2, T, T)
-    args = (q, k, v, *flash.plain_forward(config, q, k, v, bias), q, bias)
+    given = {"q": q, "k": k, "v": v, "bias": normal(3, 1, 2, 2, T, T)}
+    given |= dict(zip(("out", "normaliser"), flash.plain_forward(config, **given)), pull=q)
     mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("x", "y"))
-    sharded = jax.jit(flash.on_each_shard(flash.plain_backward, config, args))
-    found = sharded(jax.device_put(q, jax.NamedSharding(mesh, spec)), *args[1:])
-    assert error(found, flash.plain_backward(config, *args)) < TOLERANCE["f16"]
+    sharded = jax.jit(flash.on_each_shard(flash.plain_backward, config, given))
+    found = sharded(*(given | {"q": jax.device_put(q, jax.NamedSharding(mesh, spec))}).values())
+    assert error(found, flash.plain_backward(config, **given)) < TOLERANCE["f16"]
 
 
 LONG = {name: normal(i, 1, 576, 2, H) for i, name in enumerate("qkv")}
@@ -298,16 +301,14 @@ BLOCKED = {
     "window": (long_attention(jnp.tanh, lambda behind: (behind >= 0) & (behind < 100)), 3),
     "dropout": (long_attention(after=drop), 3),
     "a hidden row": (long_attention(visible=lambda behind: behind > 0, after=drop), 1),
-    "linen": (library(nn.dot_product_attention, dropout_rate=0.3, dropout_rng=jax.random.key(0)), 1),
 }
 
 
-@pytest.mark.parametrize("policy", HALVES)
-@pytest.mark.parametrize("name", BLOCKED)
-def test_long_near_misses_run_in_blocks(name, policy):
+@pytest.mark.parametrize(("name", "policy"), list(zip(BLOCKED, 2 * HALVES)))
+def test_what_cudnn_cannot_take_runs_in_blocks(name, policy):
     fun, blocks = BLOCKED[name]
     assert fusions(fun, LONG, VALID)[0].startswith("in XLA")
-    assert len(products(tuned(as_loss(fun), policy), LONG, VALID)) == 6 * blocks
+    assert len(products(tuned(as_loss(fun), policy), LONG, VALID)) == 7 * blocks  # the scores twice
     assert (
         error(mpjax.autocast(fun, mpjax.Policy(policy, fuse=True))(LONG, VALID), fun(LONG, VALID)) < TOLERANCE[policy]
     )

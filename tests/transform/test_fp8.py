@@ -1,3 +1,5 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +17,13 @@ def any_size(monkeypatch):
     monkeypatch.setattr(fp8, "MIN_RATIO", 1)
 
 
-def rounded(x, dtype):
-    x = np.asarray(x, np.float64)
-    step = 2.0 ** np.ceil(np.log2(abs(x).max() / float(jnp.finfo(dtype).max)))
-    return (x / step).astype(np.float32).astype(dtype).astype(np.float64) * step
+def scales(x, dtype, axis):
+    return 2.0 ** (1 + np.floor(np.log2(abs(np.float64(x)).max(axis, keepdims=True) / float(jnp.finfo(dtype).max))))
+
+
+def rounded(x, dtype, axis):
+    step = scales(x, dtype, axis)
+    return (np.float64(x) / step).astype(np.float32).astype(dtype).astype(np.float64) * step
 
 
 @pytest.mark.parametrize("magnitude", [1e-12, 1.0, 1e9])
@@ -29,9 +34,24 @@ def test_all_three_passes_round_as_specified(any_size, magnitude):
     )
     x, ct = (y * 2.0 ** round(np.log2(magnitude)) for y in (x, ct))
     out, pull = jax.vjp(mpjax.autocast(jnp.dot, "fp8"), x, w)
-    x8, w8, ct8 = rounded(x, E4M3), rounded(w, E4M3), rounded(ct, E5M2)
-    for found, expected in zip((out, *pull(ct)), (x8 @ w8, ct8 @ w8.T, x8.T @ ct8)):
+    (x8, of_rows), (w8, of_columns) = ((rounded(y, E4M3, i), scales(y, E4M3, i)) for y, i in ((x, 1), (w, 0)))
+    dx = rounded(np.float64(ct) * of_columns, E5M2, 1) @ (w8 / of_columns).T
+    dw = (x8 / of_rows).T @ rounded(np.float64(ct) * of_rows, E5M2, None)
+    for found, expected in zip((out, *pull(ct)), ((x8 @ w8).astype(jnp.bfloat16), dx.astype(jnp.bfloat16), dw)):
         assert error(found, expected.astype(np.float32)) < 1e-5
+
+
+@pytest.mark.parametrize("junk", [1e6, 1e30, np.inf])
+@pytest.mark.parametrize("dot", [lambda x, w: x @ w, lambda x, w: (w.T @ x.T).T], ids=["rows", "columns"])
+def test_a_padding_row_sets_no_other_rows_scale(any_size, dot, junk):
+    def layer(x, w):
+        return jnp.where(jnp.arange(32)[:, None] < 31, dot(x, w), 0)
+
+    x, w, ct = normal(0, 32, 48), normal(1, 48, 16), normal(2, 32, 16)
+    (clean, clean_pull), (out, pull) = (jax.vjp(mpjax.autocast(layer, "fp8"), x, w) for x in (x, x.at[-1].set(junk)))
+    np.testing.assert_array_equal(out, clean)
+    if np.isfinite(junk):  # or float32's own gradient is NaN
+        jax.tree.map(np.testing.assert_array_equal, pull(ct), clean_pull(ct))
 
 
 def test_zeros_stay_zero_and_infinity_is_not_hidden(any_size):
@@ -45,7 +65,10 @@ def test_zeros_stay_zero_and_infinity_is_not_hidden(any_size):
 )
 def test_only_large_aligned_matmuls_use_it(shape, used):
     x, w = (jax.ShapeDtypeStruct(dims, jnp.float32) for dims in (shape[:2], shape[1:]))
-    assert ("f8E4M3FN" in jax.jit(mpjax.autocast(jnp.dot, "fp8")).lower(x, w).as_text()) == used
+    with (
+        contextlib.nullcontext() if used else pytest.warns(UserWarning, match="none of this function's products in FP8")
+    ):
+        assert ("f8E4M3FN" in jax.jit(mpjax.autocast(jnp.dot, "fp8")).lower(x, w).as_text()) == used
 
 
 @pytest.mark.parametrize(

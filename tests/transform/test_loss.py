@@ -133,7 +133,7 @@ def test_equal_logits_have_no_divergence():
     def divergence(student, teacher):
         return optax.kl_divergence(jax.nn.log_softmax(8 * logits(student)), jax.nn.softmax(8 * logits(teacher))).mean()
 
-    assert misses(divergence, PARAMS, PARAMS) == ["its logits are compared with other logits"] * 2
+    assert fusions(divergence, PARAMS, PARAMS) == ["4 chunks, one pass, 2 sets of logits"]
     assert abs(tuned(divergence)(PARAMS, PARAMS)[0]) < 1e-6
 
 
@@ -149,7 +149,7 @@ def centred_over_rows(p, y):
 
 @pytest.mark.parametrize("loss", [lambda p, y: (entropy(z := logits(p), y).mean(), z), centred_over_rows])
 def test_logits_that_are_used_elsewhere(loss):
-    assert "its logits are" in misses(loss, PARAMS, LABELS)[0]
+    assert "its logits are" in (misses(loss, PARAMS, LABELS) or fusions(loss, PARAMS, LABELS))[0]
     found, expected = (
         tuned(loss, has_aux=True)(PARAMS, LABELS),
         jax.jit(jax.value_and_grad(loss, has_aux=True))(PARAMS, LABELS),

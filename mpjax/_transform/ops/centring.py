@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 
 _CLASSES_SAMPLED = 256
+# Classes that centring does not shrink to this share of their size are rounded just as plain casts round them.
+_WORTHWHILE = 0.95
 
 
 def if_harmless(centre: Any, vectors: Any, half: Any, among: int, along: int) -> jax.Array:
@@ -28,4 +30,5 @@ def centred_classes(hidden: Any, matrix: Any, matrix_axis: int, half: Any) -> tu
     stride = -(-matrix.shape[among] // _CLASSES_SAMPLED)
     sample = jax.lax.slice_in_dim(jax.lax.stop_gradient(matrix), 0, None, stride, among)
     centre = if_harmless(sample.mean(among, keepdims=True), sample, half, among, matrix_axis)
+    centre = jnp.where(abs(sample - centre).sum() < _WORTHWHILE * abs(sample).sum(), centre, 0)
     return matrix - centre, (hidden * jax.lax.broadcast_to_rank(centre.ravel(), hidden.ndim)).sum(-1, keepdims=True)

@@ -65,6 +65,7 @@ def hiding(rng, band, padding, fill):
             (lambda scores, real: add(scores, jnp.where(visible(real), 0.0, fill)), False),
             (lambda scores, real: scores - (1.0 - visible(real)) * -fill, False),
             (each_added, False),
+            (lambda scores, real: jnp.where(parts(real)[0], add(scores, fill * ~parts(real)[-1]), fill), False),
             (
                 lambda scores, real: add(
                     jnp.where(parts(real)[0], scores, fill), jnp.where(parts(real)[-1], 0.0, fill)

@@ -93,14 +93,15 @@ class Attention:
             k = keys.without_junk(k, _for_keys(live & (offsets - top > -HIDES / 2), k), keys.junk_limit(self.half))
             v = keys.without_junk(v, seen, _largest(self.half))
         margin = _F16_MARGIN if self.half == jnp.float16 else 1.0
-        q, operands = (
-            q * (self.scale / margin),
-            {str(op): x for op, x in inputs.items() if op in self.formula.needs(blocked_ops(blocked))},
-        )
+        needed = self.formula.needs([term.op for term in (*blocked.on_scores, *blocked.on_weights) if term.op >= 0])
+        q, operands = q * (self.scale / margin), {str(op): x for op, x in inputs.items() if op in needed}
         if self.centres:
             centre = keys.centre_of(k, seen, self.half, every=self.mixed)
-            k, low_fills = k - centre, any(term.replaces and term.number > -HIDES for term in hiding)
-            if hiding != blocked.on_scores or low_fills or self.sink is not None:  # or else the softmax cancels it
+            # The softmax cancels the centre's score, unless it meets scores that do not have it.
+            fills = [term.number for term in hiding if term.replaces]
+            meets_fill = fills and (max(fills) > -HIDES or any(term.adds for term in hiding))
+            k = k - centre
+            if hiding != blocked.on_scores or meets_fill or self.sink is not None:
                 operands["offset"] = row_dots(q, centre[..., None, :])
         if self.sink is not None:
             (operands["sink"],) = self.formula.run(inputs, [self.sink])
@@ -120,6 +121,8 @@ class Attention:
         if self.dropout:
             operands["kept"] = replay(self.formula, self.dropout, inputs, 1.0)[1]
         shared = keys.centre_of(k, seen, half, every=self.mixed) if self.centres else jnp.zeros_like(k[..., :1, :, :])
+        if rows and mask.gated and mask.ungated:
+            shared = jnp.where(rows.partly_replaced, 0, shared)
         if self.sink is not None:
             sink = self.formula.run(inputs, [self.sink])[0] - self.scale * row_dots(q, shared[..., None, :])
             operands["sink"] = sink - rows.top if rows else sink
@@ -134,8 +137,8 @@ class Attention:
         if rows and rows.order is not None:
             operands = _compacted(operands, rows.order)
         config = flash.Config(self.scale, mask.causal, mask.window)
-        seldom = "ties" in operands and mask.gated and not self.dropout and (not mask.causal or rows.has_heads)  # type: ignore[union-attr]
-        out = _call(FusedAttention(config, mask.gated, seldom), operands)[..., :width]
+        seldom = bool(rows and "ties" in operands and mask.gated and (rows.has_heads or not mask.causal))
+        out = _call(FusedAttention(config, mask.gated, seldom and not self.dropout), operands)[..., :width]
         out = out if centre is None else out + centre[..., None, :]
         return rows.finished(out) if rows else out
 
@@ -147,6 +150,8 @@ class _Rows:
         operands: Those of `ops.attention.fused`, apart from queries, keys and values.
         top: The largest offset of each row. The kernel's bias is relative to it, so that half precision suffices.
         seen: The keys that have weight in some row.
+        partly_replaced: Whether a fully masked row has a derivative for only some keys. What all keys share then
+            reaches its gradient.
         has_heads: Whether the mask differs from head to head.
         order: An order of the keys that has those which are seen first, so that a length can stand for the mask.
     """
@@ -168,6 +173,9 @@ class _Rows:
         self.seen = self._counts if mask.binary else _for_keys(~masked & (fixed - top > _NEGLIGIBLE), k)
         by_key, self.has_heads = offsets.shape[-2] == 1, offsets.shape[-4:-2] != (1, 1)
         ties = fixed == top
+        self.partly_replaced = _for_keys(masked & ~self._replaced & (ties & ~gate).any(-1, keepdims=True), k)[
+            ..., :1, :, :
+        ]
         self._ungated_keys = _for_keys(gate, k) if mask.ungated else None
         self._poisoned = top - top  # NaN, as in float32, for a row of infinities
         if mask.assumed:
@@ -206,10 +214,8 @@ class _Rows:
             k = k if self._ungated_keys is None else jnp.where(self._ungated_keys, k, 0)
             k, q = keys.without_junk(k, self._counts, limit), keys.without_junk(q, like_queries(~self._masked), limit)
         else:
-            k, q = (
-                jnp.where(self._counts, k, 0),
-                jnp.where(like_queries(self._masked), 0, q) if attention.mask.may_hide_rows else q,
-            )
+            k = jnp.where(self._counts, k, 0)
+            q = jnp.where(like_queries(self._masked), 0, q) if attention.mask.may_hide_rows else q
         if attention.mixed and "bias" in self.operands:
             shown = self.operands["bias"] > floor(attention.half)
             is_nan = jnp.moveaxis(jnp.isnan(k).any(-1), -2, -1)[..., None, None, :]
@@ -224,11 +230,6 @@ class _Rows:
         if self._attention.sink is not None:  # it takes all the weight
             return jnp.where(like_queries(self._masked), 0, out)
         return jnp.where(like_queries(self._replaced), 0, out) if self._attention.zeroes_masked_rows else out
-
-
-def blocked_ops(blocked: BlockedAttention) -> list[int]:
-    """The ops of the formula that a blocked kernel reads."""
-    return [term.op for term in (*blocked.on_scores, *blocked.on_weights) if term.op >= 0]
 
 
 def _call(attention: Any, operands: Arrays) -> jax.Array:
