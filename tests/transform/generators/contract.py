@@ -72,6 +72,9 @@ def derivatives(fun, order):
 
         direction = noise_like(params, 2)
         value, tangent = jax.jvp(of_params, (params,), (direction,))
+        if getattr(value, "size", 0) == 1:  # one sum may cancel by chance, so several directions are judged together
+            several = jax.tree.map(lambda *xs: jnp.stack(xs), *(noise_like(params, seed) for seed in range(2, 10)))
+            tangent = jax.vmap(lambda direction: jax.jvp(of_params, (params,), (direction,))[1])(several)
         found = {"value": value, "tangent": tangent, "gradient": gradient(params)}
         if order > 1:
             found["second"] = jax.vjp(gradient, params)[1](direction)[0]
