@@ -70,6 +70,51 @@ def similarity_with_a_jitted_separable_filter(rows):
 
 
 @ruined("cancellation")
+def local_moments_of_stacked_images(rows):
+    def variance(x):
+        stacked = jnp.pad(jnp.concatenate([x, x * x]), ((0, 0), (0, 0), (5, 5), (5, 5)), "reflect")
+        mean, squares = jnp.split(lax.conv(stacked, np.outer(BELL, BELL)[None, None], (1, 1), "VALID"), 2)
+        return squares - mean**2
+
+    return variance, 0.8 + normal(0, rows, 1, 16, 16, scale=0.05)
+
+
+@ruined("cancellation")
+def a_laplacian(rows):
+    stencil = np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]], np.float32)
+    return lambda x: lax.conv(x, stencil[None, None], (1, 1), "VALID"), 80 + normal(0, rows, 1, 8, 8)
+
+
+@ruined("cancellation")
+def distances_to_codes_whose_norms_are_given(rows):
+    codes = 5 + normal(1, 1024, 32, scale=0.1)
+    return (
+        lambda x, c, norms: (norms - 2 * x @ c.T).argmin(-1),
+        5 + normal(0, rows, 32, scale=0.1),
+        codes,
+        (codes**2).sum(-1),
+    )
+
+
+@ruined("cancellation")
+def distances_from_a_gram_matrix(rows):
+    def fun(x):
+        gram = x @ x.T
+        return jnp.diag(gram)[:, None] - 2 * gram + jnp.diag(gram)
+
+    return fun, 5 + normal(0, rows, 64, scale=0.02)
+
+
+@ruined("cancellation")
+def covariance_summed_in_a_loop(rows):
+    def fun(xs):
+        mean, squares = xs.mean((0, 1)), lax.scan(lambda total, x: (total + x.T @ x, None), jnp.zeros((8, 8)), xs)[0]
+        return squares / (2 * rows + 16) - jnp.outer(mean, mean)
+
+    return fun, 30 + normal(0, 2, rows + 8, 8)
+
+
+@ruined("cancellation")
 def distances(rows):
     return lambda x, y: jnp.sqrt(jnp.diag((x * x).sum(-1)[:, None] + (y * y).sum(-1) - 2 * x @ y.T)), *close_points(
         rows
@@ -149,6 +194,15 @@ def one_hot_coordinates(rows):
 
 
 @ruined("selection")
+def means_of_segments(rows):
+    def means(x):
+        members = jax.nn.one_hot(jnp.arange(len(x)) // 2, len(x))
+        return (members / jnp.maximum(members.sum(0), 1)).T @ x - 300 * members.any(0)[:, None]
+
+    return bonds(means, rows)
+
+
+@ruined("selection")
 def a_stored_permutation(rows):
     return bonds(lambda x: np.eye(len(x), dtype=np.float32)[::-1].T @ x, rows)
 
@@ -211,6 +265,22 @@ def frozen_random_features(rows):
     return lambda x, b: jnp.cos(x @ lax.stop_gradient(b) + 1), normal(0, rows, 48), normal(1, 48, 64, scale=10)
 
 
+@ruined("magnification")
+def drawn_features_modulo_a_turn(rows):
+    def fun(x, key):
+        return jnp.sin(2 * jnp.pi * (x @ jax.random.normal(key, (48, 64)) % 1))
+
+    return fun, normal(0, rows, 48), jax.random.key(0)
+
+
+@ruined("router")
+def noisy_experts_of_few_features(rows):
+    def fun(x, w, key):
+        return lax.top_k(x @ w + jax.random.normal(key, (rows, 64)) / 10, 2)[1]
+
+    return fun, 20 + normal(0, rows, 32), 1 + weights(32, 64) / 9, jax.random.key(0)
+
+
 @ruined("router")
 def top_experts(rows):
     return lambda x, w: lax.top_k(jax.nn.softmax(x @ w), 8)[1], 20 + normal(0, rows, 256), 1 + weights(256, 64) / 9
@@ -248,6 +318,39 @@ def a_state_in_a_while_loop(rows):
         return lax.while_loop(lambda s: s[0] < 512, lambda s: (s[0] + 1, s[1] @ a + us[s[0]]), (0, us[0]))[1]
 
     return slow(fun, rows)
+
+
+@ruined("recurrence")
+def a_state_in_chunks(rows):
+    def fun(a, us):
+        def chunk(h, us):
+            return lax.scan(lambda h, u: (lax.cond(u[0, 0] > 0, lambda: h @ a + u, lambda: h), None), h, us)
+
+        return lax.scan(chunk, us[0], us.reshape(64, 8, rows, 16))[0]
+
+    return slow(fun, rows)
+
+
+@ruined("recurrence")
+def two_states_that_feed_each_other(rows):
+    return slow(lambda a, us: lax.scan(lambda h, u: ((h[1] @ a + u, h[0]), None), (us[0], us[1]), us)[0], rows)
+
+
+@ruined("recurrence")
+def a_markov_chain(rows):
+    def fun(a, us):
+        def advance(p, _):
+            p = p @ (a * (1 + jnp.arange(16) / 5000))
+            return p / p.sum(-1, keepdims=True), None
+
+        return lax.scan(advance, us[0], length=512)[0]
+
+    return slow(fun, rows)
+
+
+@ruined("recurrence")
+def a_power_of_a_matrix(rows):
+    return slow(lambda a, _: jnp.linalg.matrix_power(a, 100), rows)
 
 
 @ruined("recurrence")
@@ -344,6 +447,31 @@ def a_choice_of_words(rows):
         weights(32, 2048),
         weights(32, 256),
     )
+
+
+@layer
+def bytes_sampled_among_the_likeliest(rows):
+    def fun(x, w, key):
+        return jax.random.categorical(key, lax.top_k(x @ w, 8)[0])
+
+    return fun, normal(0, rows, 256), weights(256, 256), jax.random.key(0)
+
+
+@layer
+def masked_weights_and_guidance(rows):
+    def fun(x, y, w, bias):
+        plain, guided = (z @ (w * jnp.tri(32)) + bias for z in (x, y))
+        return plain + 2 * (guided - plain)
+
+    return fun, normal(0, rows, 32), normal(1, rows, 32), weights(32, 32), normal(2, 32)
+
+
+@layer
+def a_depthwise_convolution(rows):
+    def fun(x, w):
+        return jax.nn.standardize(lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=8), 1)
+
+    return fun, normal(0, rows, 8, 6, 6), weights(8, 1, 3, 3)
 
 
 @layer

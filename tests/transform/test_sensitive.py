@@ -66,7 +66,7 @@ def with_own_rule(x, w):
         (jax.named_scope("head")(lambda x, w: x @ w), "head"),
         (with_own_rule, "head"),
         (mpjax.full_precision(lambda x, w: lax.conv(x[None, None], w[None, None], (1, 1), "SAME")), ()),
-        (lambda x, w: lax.scan(lambda h, u: (h @ w + u, None), x[0], x)[0], ()),
+        (lambda x, w: lax.scan(lambda h, u: (h @ w + u, None), x[0], jnp.tile(x, (2, 1)))[0], ()),
         (lambda x, w: jnp.arccos(x @ w), ()),
         (lambda x, w: x[:, :3] @ w[:3], ()),
     ],

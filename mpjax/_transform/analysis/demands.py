@@ -57,7 +57,7 @@ _ALGEBRAIC = (
     | LAYOUT
     | MOVES
     | {"abs", "add", "clamp", "complex", "convert_element_type", "div", "gather", "integer_pow", "max", "min", "mul"}
-    | {"neg", "pow", "select_n", "sqrt", "square", "stop_gradient", "sub"}
+    | {"neg", "pow", "rem", "select_n", "sqrt", "square", "stop_gradient", "sub"}
 )
 
 Demands = dict[Var, Demand]

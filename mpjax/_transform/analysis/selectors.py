@@ -1,6 +1,6 @@
-"""Recognises the matrices that only select or move what they multiply: one-hots, permutations, shifts and masks."""
+"""Recognises the matrices that only select or move what they multiply, such as one-hots and shifts; and stencils."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,8 @@ import numpy as np
 
 from mpjax._transform.analysis.constants import Constant
 from mpjax._transform.ir.primitives import ANNOTATIONS, LAYOUT, MOVES
+
+REARRANGES = ANNOTATIONS | LAYOUT | MOVES | {"convert_element_type", "gather", "stop_gradient"}
 
 _MAX_READ = 2**20
 _KEEPS_VALUES = (
@@ -22,14 +24,30 @@ _KEEPS_VALUES = (
 
 def is_table_of_signs(constant: Constant | None) -> bool:
     """Whether a stored matrix holds only zeros and ones of either sign. An identity is taken for a new layer."""
-    value: Any = constant and constant.value
-    if constant is None or not 1 < np.size(value) <= _MAX_READ or not getattr(value, "is_fully_addressable", True):
+
+    def test(x: np.ndarray) -> bool:
+        is_signs = x.any() and not x.all() and ((x == 0) | (abs(x) == 1)).all()
+        return bool(is_signs) and not (x.ndim == 2 and np.array_equal(x, np.eye(*x.shape)))
+
+    return _ask(constant, "signs", test)
+
+
+def is_stencil(constant: Constant | None) -> bool:
+    """Whether a stored filter sums to zero, as one that takes differences does."""
+    return _ask(constant, "stencil", lambda x: bool(abs(x.sum()) < 1e-6 * abs(x).sum()))
+
+
+def _ask(constant: Any, question: str, test: Callable[[np.ndarray], bool]) -> bool:
+    """Tests the stored array of which `constant` is a rearranged form, if there is one and it is small."""
+    while constant and constant.eqn and constant.eqn.primitive.name in REARRANGES:
+        constant = constant.operands[0]
+    value = constant and constant.value
+    if value is None or not 1 < np.size(value) <= _MAX_READ or not getattr(value, "is_fully_addressable", True):
         return False
-    if "signs" not in constant.answers:
-        x = np.asarray(value) if not jnp.issubdtype(value.dtype, jax.dtypes.extended) else np.ones(1)
-        is_signs = x.any() and not x.all() and ((x == 0) | (abs(x.astype(np.complex64)) == 1)).all()
-        constant.answers["signs"] = bool(is_signs) and not (x.ndim == 2 and np.array_equal(x, np.eye(*x.shape)))
-    return constant.answers["signs"]
+    if question not in constant.answers:
+        is_numeric = not jnp.issubdtype(value.dtype, jax.dtypes.extended)
+        constant.answers[question] = is_numeric and test(np.asarray(value).astype(np.complex64))
+    return constant.answers[question]
 
 
 def makes_selector(eqn: Any, selectors: Sequence[bool], constants: Sequence[Constant | None]) -> bool:
