@@ -88,7 +88,8 @@ def audit(
         underflows = [x for x in layers if max(x.values_lost, x.gradient_lost) > ranges.UNDERFLOW and not hopeless]
         ok = not fault and not underflows and trial.error <= allowed
         cost, cost_f32 = (None, None) if hopeless else bench.costs(settled, trial.scale)
-        blamed = Blame() if hopeless else blame(bench, trial, trial.error <= allowed)
+        is_explained = trial.error <= allowed or any(layer.overflows for layer in layers)
+        blamed = Blame() if hopeless else blame(bench, trial, suspect_rewrites=not is_explained)
         ok = ok and not blamed.rules
         limits = None if hopeless else ranges.scale_limits(products)
         return Audit(

@@ -27,8 +27,8 @@ class Blame(NamedTuple):
     policy: Policy | None = None
 
 
-def blame(bench: Bench, trial: Trial, is_sound: bool) -> Blame:
-    """Runs the call again with rules switched. Rewrites are suspected only if the call is not sound."""
+def blame(bench: Bench, trial: Trial, *, suspect_rewrites: bool) -> Blame:
+    """Runs the call again with the rules on that the policy turns off, and then with its rewrites off."""
     policy = trial.policy
 
     def helps(other: Policy) -> bool:
@@ -43,7 +43,7 @@ def blame(bench: Bench, trial: Trial, is_sound: bool) -> Blame:
     missed = tuple(dict.fromkeys(product.rule for product in exposed))
     if missed and helps(switched(*missed)):
         return Blame(exposed, missed, switched(*missed))
-    if is_sound:
+    if not suspect_rewrites:
         return Blame(exposed)
 
     # Switches that are not rules on the graph, such as those of storage, leave no step to show that they applied.

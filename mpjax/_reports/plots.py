@@ -11,11 +11,11 @@ import numpy as np
 from mpjax._base.dtypes import F16, short_name
 from mpjax._reports.brevity import alike, foremost, merged_name
 from mpjax._reports.document import printable
-from mpjax._reports.spectrum import Range
+from mpjax._reports.spectrum import F16_MAX, Range
 from mpjax._training.info import Reason, StepInfo
 
 _ROWS = 60
-_NAME_LENGTH = 64
+_NAME_LENGTH = 68
 # By how a layer fares: soundly, with underflow, with overflow, or as the place of the first fault.
 _LABEL_COLOURS = ("black", "C1", "C3", "C3")
 _NOTES = (((2, 3), "red", "overflow or fail"), ((1,), "orange", "underflow"))
@@ -109,6 +109,11 @@ def plot_magnitudes(audit: Any) -> Any:
             panel.hlines(heights, spreads[:, 0], spreads[:, 2], colour, linewidth=1.5, label=label)
             panel.plot(spreads[:, 1], heights, ".", color=colour, markersize=5)
             drawn += [Range(*spread) for spread in spreads if np.isfinite(spread).all()]
+        # A result may leave its kernel in float32, and an operand's gradient may not, so the bars do not tell all.
+        peaks = np.array([max(x.values_peak if panel is axes[0] else x.gradient_peak for x in row) for row in rows])
+        if (over := np.flatnonzero(peaks > F16_MAX)).size:
+            panel.plot(peaks[over], over, "x", color="C3", markersize=5, label="too large, and held in f16")
+            drawn.append(Range(*[peaks.max()] * 3))
         panel.set_title(title)
         _shade(panel, audit.policy.half, drawn or [Range(1, 1, 1)])
     axes[0].set_yticks(range(len(rows)), list(map(_label, rows)), fontsize=7, parse_math=False)
@@ -128,7 +133,7 @@ def plot_magnitudes(audit: Any) -> Any:
         handles.values(),
         handles.keys(),
         loc="outside lower center",
-        ncols=len(handles),
+        ncols=4,
         fontsize=8,
         title="magnitude in float32: 1st percentile, median and largest",
         title_fontsize=8,
@@ -159,7 +164,7 @@ def _shade(panel: Any, dtype: Any, spreads: Sequence[Range]) -> None:
 
 def _label(layers: Sequence[Any]) -> str:
     name = printable(merged_name(layer.layer for layer in layers))
-    return name if len(name) <= _NAME_LENGTH else f"{name[:28]}...{name[31 - _NAME_LENGTH :]}"
+    return name if len(name) <= _NAME_LENGTH else f"...{name[3 - _NAME_LENGTH :]}"
 
 
 def plot_memory(tradeoffs: Sequence[tuple[int, float]], chosen: tuple[int, float], budget: int | None) -> Any:

@@ -9,7 +9,8 @@ import numpy as np
 
 from mpjax._base.cast import cast_leaves
 from mpjax._base.dtypes import BF16, F32
-from mpjax._base.paths import is_floating
+from mpjax._base.errors import as_flag
+from mpjax._base.paths import is_array, is_floating
 from mpjax._base.policy import Policy
 from mpjax._transform.api.arguments import Call, separate, unbind
 from mpjax._transform.api.program import Program, plan_call
@@ -39,7 +40,8 @@ class Subject:
         argnums: Argnums,
         has_aux: bool | None,
     ) -> None:
-        self._caller, self._has_aux, self._arguments = caller, has_aux, len(args)
+        self._caller, self._arguments = caller, len(args)
+        self._has_aux = None if has_aux is None else as_flag(caller, "has_aux", has_aux)
         self.name = getattr(getattr(fun, "func", fun), "__name__", type(fun).__name__)
         method, owner = unbind(fun)
         self.call = Call(method, (owner, *args), kwargs)
@@ -66,7 +68,14 @@ class Subject:
             return scaled(main, np.float32(1)) if has_scale else main, others
 
         return plan_call(
-            results, self.call.arrays, self.call.paths, policy, named=True, observer=observer, shared=SharedPlans()
+            results,
+            self.call.arrays,
+            self.call.paths,
+            policy,
+            named=True,
+            scheduled=True,
+            observer=observer,
+            shared=SharedPlans(),
         )
 
     def results(self, *arrays: Any) -> tuple[Any, Any]:
@@ -76,7 +85,7 @@ class Subject:
         if self._has_aux and not is_pair:
             raise TypeError(
                 f"{self._caller}: has_aux=True, so the function must return a pair, "
-                f"but it returned a {type(result).__name__}."
+                f"but it returned {'one array' if is_array(result) else f'a {type(result).__name__}'}."
             )
         has_aux = is_pair and is_loss(result[0]) if self._has_aux is None else self._has_aux
         main, aux = result if has_aux else (result, None)

@@ -53,8 +53,14 @@ def test_fused_kernels_and_near_misses():
     assert sum(product.kernel == "attention" for product in fused.products) == 4
 
     dropped = explain_transformer(layers=1, dropout=0.1)
-    assert not dropped.kernels[0].fused and "dropout" in dropped.kernels[0].detail
-    assert "not fused" in str(dropped)
+    assert dropped.kernels[0].fused and "dropout" in dropped.kernels[0].detail
+
+    def returns_weights(q, k, v):
+        weights = jax.nn.softmax(q @ k.T)
+        return weights @ v, weights
+
+    missed = mpjax.explain(returns_weights)(*[jax.ShapeDtypeStruct((128, 32), jnp.float32)] * 3)
+    assert not missed.kernels[0].fused and "not fused" in str(missed)
 
     off = explain_transformer(mpjax.Policy(fuse=False))
     assert len(off.kernels) == 3 and not any(kernel.fused for kernel in off.kernels)

@@ -63,15 +63,15 @@ def test_hundreds_of_like_layers_fold_into_a_few_rows():
     params = {f"block_{i}": shaped(8, 8) for i in range(300)}
     report = mpjax.explain(mlp_loss, mpjax.Policy(keep="block_77$"))(params, shaped(4, 8))
     text = str(report)
-    assert len(text.splitlines()) < 15 and "block_77 " in text and "block_{0-76,78-" in text
-    assert Page(report.html(full=True)).tags.count("tr") == 301
+    assert len(text.split("Kernels")[0].splitlines()) < 15 and "block_77 " in text and "block_{0-76,78-" in text
+    assert Page(report.html(full=True).split("Kernels")[0]).tags.count("tr") == 301
     assert all(f"{name} " in report.text(full=True) for name in list(params)[::100])
 
 
 def test_unlike_layers_are_cut_but_those_in_float32_stay():
     params = {a + b: shaped(8, 8) for a in "abcdefgh" for b in "abcdefgh"}
     text = str(mpjax.explain(mlp_loss, mpjax.Policy(keep="hg"))(params, shaped(4, 8)))
-    assert len(text.splitlines()) < 45 and "\nhg " in text and "and 34 more products" in text
+    assert len(text.split("Kernels")[0].splitlines()) < 45 and "\nhg " in text and "and 34 more products" in text
 
 
 def test_a_narrow_terminal(audited, monkeypatch):
