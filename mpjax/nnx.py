@@ -10,6 +10,7 @@ import optax
 from flax import nnx
 
 from mpjax._base.dtypes import BF16, F32
+from mpjax._base.errors import as_flag
 from mpjax._base.policy import Policy, as_policy
 from mpjax._training.compiled import Prepared, Settings, Step, split_settings
 from mpjax._training.gradients import Gradients, batch_gradients
@@ -103,7 +104,7 @@ def _has_variables(tree: Any) -> bool:
     return any(map(is_variable, jax.tree.leaves(tree, is_leaf=is_variable)))
 
 
-@functools.partial(jax.jit, static_argnames=("definition", "settings"))
+@functools.partial(jax.jit, static_argnames="settings")
 def _update(values: Any, grads: Any, named: dict[str, Any], *, definition: Any, settings: Settings) -> Any:
     graph = Graph(definition, values)
     optimizer, params = _trained(graph)
@@ -158,7 +159,8 @@ def train_step(
         >>> bool(info.skipped), model.bias[...].tolist()
         (False, [-0.25, -0.25])
     """
-    return _ModuleStep(loss_fn, step_options(loss_fn, accumulate, weight, axis_name, separate, donate, memory), has_aux)
+    options = step_options(loss_fn, accumulate, weight, axis_name, separate, donate, memory)
+    return _ModuleStep(loss_fn, options, as_flag("train_step", "has_aux", has_aux))
 
 
 class _ModuleStep(Step):
@@ -179,7 +181,7 @@ class _ModuleStep(Step):
             values, created, info = _step(call, options, graph, given, rng)
             return graph.outcome(values, created, donated=donate), info
 
-        self._jitted = jax.jit(step, static_argnames=("definition", "settings"), donate_argnums=(0,) if donate else ())
+        self._jitted = jax.jit(step, static_argnames="settings", donate_argnums=(0,) if donate else ())
 
     def prepare(self, model: Any, optimizer: Optimizer, batch: Any, *rest: Any, **keywords: Any) -> Prepared:
         if not isinstance(optimizer, Optimizer):
@@ -195,15 +197,16 @@ class _ModuleStep(Step):
             objects.update(results[0])
             return results[1]
 
-        static = {"definition": objects.definition, "settings": settings}
-        return Prepared(self._jitted, (objects.values, given, rng), {}, static, finish)
+        args = objects.values, given, rng
+        return Prepared(self._jitted, args, {"definition": objects.definition}, {"settings": settings}, finish)
 
     def __call__(self, model: Any, optimizer: Optimizer, batch: Any, *rest: Any, **keywords: Any) -> StepInfo:
         # NNX's transformations refuse a function with a keyword-only parameter, so `rng` is not declared here.
         return self.prepare(model, optimizer, batch, *rest, **keywords).run()
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
-        return _Stage(super().trace(*args, **kwargs), self, self.prepare(*args, **kwargs).static)
+        call = self.prepare(*args, **kwargs)
+        return _Stage(super().trace(*args, **kwargs), self, call.kwargs | call.static)
 
 
 class _Stage:
@@ -223,7 +226,7 @@ class _Stage:
 
     def __call__(self, *args: Any, **kwargs: Any) -> StepInfo:
         call = self._step.prepare(*args, **kwargs)
-        if call.static != self._static:
+        if call.kwargs | call.static != self._static:
             raise TypeError(
                 "This step was compiled for modules with other attributes, or for other flags. Compile it again, as "
                 "after model.train() or model.eval()."

@@ -1,7 +1,9 @@
-"""The error that lists offending leaves by path."""
+"""The error that lists offending leaves by path, and the check of a flag."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 _LISTED = 8
 
@@ -54,3 +56,10 @@ def refuse(title: str, offenders: Sequence[Offender], fix: str) -> None:
     """Raises a `CheckError` if there are offenders."""
     if offenders:
         raise CheckError(listing(title, offenders, fix), offenders)
+
+
+def as_flag(caller: str, name: str, value: Any) -> bool:
+    """An option that is on or off. Text is refused, since `"no"` would count as true."""
+    if not (isinstance(value, int | np.bool_ | np.integer) and value in (0, 1)):
+        raise TypeError(f"{caller}: {name} must be True or False, but got {value!r:.80}.")
+    return bool(value)

@@ -21,7 +21,7 @@ def apply_gradients(self: Any, *args: Any, **keywords: Any) -> Any:
     If they or the update are not finite, only `step`, `mpjax` and random keys passed by keyword change. The loss
     scale is adjusted, and weights stored in bfloat16 are rounded stochastically.
     """
-    if not args and "grads" not in keywords:
+    if (args[0] if args else keywords.get("grads")) is None:
         raise TypeError("apply_gradients needs the gradients: state.apply_gradients(grads=grads).")
     static = _static_fields(self)
     given = {field.name: keywords[field.name] for field in dataclasses.fields(self) if field.name in keywords}

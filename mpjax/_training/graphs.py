@@ -35,7 +35,8 @@ class Objects:
     """The caller's `(model, optimizer, other NNX arguments)`.
 
     Attributes:
-        definition: Their structure.
+        definition: Their structure. It crosses `jit` as a pytree without leaves, since a static argument would have to
+            be hashable, and a module may hold a list or a configuration.
         values: What each variable holds. A plain list crosses `jit` at a fraction of the cost of an `nnx.State`.
     """
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import mlir
 
-from mpjax._base.internals import define_batching, share_sharding
+from mpjax._base.internals import share_sharding
+from mpjax._transform.ops.define import define
 
 
 def keep_sharding(new: jax.Array, old: Any) -> jax.Array:
@@ -27,9 +27,12 @@ def _lower(context: Any, new: Any, old: Any) -> Sequence[Any]:
     return [new]
 
 
-_sharded_like = Primitive("sharded_like")
-_sharded_like.def_impl(lambda new, _: new)
-_sharded_like.def_abstract_eval(lambda new, _: new)
-ad.defjvp(_sharded_like, lambda tangent, *_: tangent, None)
-define_batching(_sharded_like, lambda args, dims: (args[0], dims[0]))
+_sharded_like: Any = define(
+    "sharded_like",
+    None,
+    lambda new, _: new,
+    jvp=lambda primals, tangents: (_sharded_like.bind(*primals), tangents[0]),
+    batch=lambda args, dims: (args[0], dims[0]),
+)
+# Each use needs a group of its own, so JAX must not reuse the lowering.
 mlir.register_lowering(_sharded_like, _lower, cacheable=False)

@@ -57,6 +57,7 @@ class LossScale:
         interval = _interval(self.growth_interval)
         if not any(isinstance(x, jax.core.Tracer) for x in (value, minimum, maximum)):
             check_range("LossScale: value", value)
+            check_range("LossScale: minimum", minimum)
             low = min(minimum, value) if minimum == _MINIMUM else minimum
             high = max(maximum, value) if maximum == _MAXIMUM else maximum
             if not low <= value <= high:

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal, Primitive
-from jax.interpreters import mlir
+from jax.extend.core import Literal
 
 from mpjax._base.cast import chunks
-from mpjax._base.internals import define_batching, is_partitioned, varying_axes
+from mpjax._base.internals import varying_axes
 from mpjax._training.axes import ordered
 from mpjax._transform.ir.graph import Atom, Graph, Step
+from mpjax._transform.ops.define import define
 
 _SHRINK = 2.0**-88  # Times this, every finite float32 has a square that can be summed.
 _SMALL = 2**14  # Leaves of up to this many elements are joined, and share a kernel.
@@ -100,19 +100,16 @@ def _join(arrays: Sequence[jax.Array]) -> jax.Array:
     return lax.optimization_barrier(jnp.concatenate([x.ravel() for x in arrays]))
 
 
-def _lower(context: Any, *leaves: Any) -> Any:
-    run = _leaf_by_leaf if is_partitioned(context) else _in_few_kernels
-    return mlir.lower_fun(run, multiple_results=False)(context, *leaves)
-
-
 def _result_type(first: Any, *_: Any) -> Any:
     return first.update(shape=(2,), dtype=jnp.float32, weak_type=False, sharding=first.sharding.update(spec=jax.P()))
 
 
 # The sum of squares, and that of the shrunk squares. A primitive, because whether a program will be split among
 # devices is known only when it is lowered.
-_squares = Primitive("sum_of_squares")
-_squares.def_impl(_leaf_by_leaf)
-_squares.def_abstract_eval(_result_type)
-define_batching(_squares, lambda leaves, dims: (jax.vmap(_leaf_by_leaf, tuple(dims))(*leaves), 0))
-mlir.register_lowering(_squares, _lower)
+_squares = define(
+    "sum_of_squares",
+    _leaf_by_leaf,
+    _result_type,
+    backend=lambda target, *_: None if target.partitioned else _in_few_kernels,
+    batch=lambda leaves, dims: (jax.vmap(_leaf_by_leaf, tuple(dims))(*leaves), 0),
+)

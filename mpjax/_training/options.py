@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+from mpjax._base.errors import as_flag
 from mpjax._training.axes import Axes
 from mpjax._transform.storage.budget import Budget, as_budget
 
@@ -58,7 +59,7 @@ def step_options(
         weight if callable(weight) else None,
         axes,
         None if all_apart else apart,
-        donate,
+        as_flag("train_step", "donate", donate),
         as_budget("train_step", memory),
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from mpjax._base.errors import as_flag
 from mpjax._base.paths import path_name
 from mpjax._training.compiled import Prepared, Settings, Step, split_settings
 from mpjax._training.direct import unguarded
@@ -68,7 +69,7 @@ def train_step(
         (8.0, False, 0.5)
     """
     options = step_options(loss_fn, accumulate, weight, axis_name, separate, donate, memory)
-    return _StateStep(loss_fn, options, _field_names(mutable), has_aux)
+    return _StateStep(loss_fn, options, _field_names(mutable), as_flag("train_step", "has_aux", has_aux))
 
 
 class _StateStep(Step):
@@ -99,7 +100,7 @@ class _StateStep(Step):
 
         jit = functools.partial(jax.jit, donate_argnums=(0,) if options.donate else ())
         self._jitted = jit(step, static_argnames="_settings")
-        self._with_objects = jit(step_with_objects, static_argnames=("definition", "settings"))
+        self._with_objects = jit(step_with_objects, static_argnames="settings")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_jitted":

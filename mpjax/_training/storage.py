@@ -5,7 +5,6 @@ second moment at b2=0.999. Stochastic rounding keeps them on average, and needs 
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -23,14 +22,16 @@ T = TypeVar("T")
 def store(params: T, opt_state: Any, dtype: np.dtype) -> tuple[T, Any]:
     """Moves the weights, and the optimizer's moments of them, between float32 and bfloat16."""
     source = F32 if dtype == BF16 else BF16
-    like_a_weight = _like_a_weight(params)
+    shapes = {path_name(path): np.shape(leaf) for path, leaf in jax.tree.leaves_with_path(params)}
 
     def is_source(_: str, leaf: Any) -> bool:
         return jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True) == source
 
     def is_moment(path: str, leaf: Any) -> bool:
         # Hyperparameters, factored statistics and the gradient sum of optax.MultiSteps stay float32.
-        return is_source(path, leaf) and like_a_weight(path, leaf) and "acc_grads" not in path.split("/")
+        parts = path.split("/")
+        is_like_a_weight = any(shapes.get("/".join(parts[i:])) == leaf.shape for i in range(len(parts) + 1))
+        return is_source(path, leaf) and is_like_a_weight and "acc_grads" not in parts
 
     return to(params, dtype, where=is_source), to(opt_state, dtype, where=is_moment)
 
@@ -39,19 +40,8 @@ def widen_copies(params: Any, tree: T) -> T:
     """`tree` with its bfloat16 copies of weights in float32. A moving average in bfloat16 soon stops moving."""
     if not any(is_floating(leaf) and leaf.dtype == BF16 for leaf in jax.tree.leaves(tree)):
         return tree
-    like_a_weight = _like_a_weight(params)
-    return to(tree, F32, where=lambda path, leaf: leaf.dtype == BF16 and like_a_weight(path, leaf))
-
-
-def _like_a_weight(params: Any) -> Callable[[str, Any], bool]:
-    """A test of whether a leaf's path ends in that of a weight of its shape."""
-    shapes = {path_name(path): np.shape(leaf) for path, leaf in jax.tree.leaves_with_path(params)}
-
-    def test(path: str, leaf: Any) -> bool:
-        parts = path.split("/")
-        return any(shapes.get("/".join(parts[i:])) == leaf.shape for i in range(len(parts) + 1))
-
-    return test
+    shapes = set(map(np.shape, jax.tree.leaves(params)))  # not paths: the copy may be of any part, in any container
+    return to(tree, F32, where=lambda _, leaf: leaf.dtype == BF16 and leaf.shape in shapes)
 
 
 def widen(tree: T) -> T:

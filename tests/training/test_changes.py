@@ -17,6 +17,7 @@ X, TX = jnp.ones((4, 8)), optax.adam(0.1)
 class Counting(nnx.Module):
     def __init__(self):
         self.linear, self.frozen, self.calls = nnx.Linear(8, 8, rngs=nnx.Rngs(0)), nnx.Param(jnp.zeros(())), 0
+        self.config = {"sizes": [8, 8]}  # not hashable
 
     def __call__(self, x):
         self.frozen[...] += 1

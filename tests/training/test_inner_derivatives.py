@@ -36,3 +36,8 @@ def test_neither_vanishes_nor_overflows(derivative):
     for size in (1e-9, 1e6):
         assert error(mixed(W, size), plain(W, size)) < TOLERANCE["f16"]
     assert set(products(mixed, W, 1.0)) == {"f16", "f32"}
+
+
+def test_tangents_that_autocast_returns_for_a_loss_outside_it():
+    tangents = DERIVATIVES["jvp"]
+    assert error(jax.jit(mpjax.autocast(tangents, "f16"))(W, 1e-9), jax.jit(tangents)(W, 1e-9)) < TOLERANCE["f16"]

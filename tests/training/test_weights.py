@@ -134,17 +134,17 @@ def test_an_average_of_stored_weights_keeps_moving(where):
         average: dict
 
         def averaged(self):
-            return self.replace(average=optax.incremental_update(self.params, self.average, 2**-10))
+            return self.replace(average=optax.incremental_update(self.params["net"], self.average, 2**-10))
 
         def apply_gradients(self, *, grads):
             new = super().apply_gradients(grads=grads)
             return new.averaged() if where == "override" else new
 
     def step(state, batch):
-        state, info = mpjax.train_step(linear_loss)(state, batch)
+        state, info = mpjax.train_step(lambda params, x: linear_loss(params["net"], x))(state, batch)
         return state.averaged() if where == "field" else state, info
 
-    state = Averaged.create(apply_fn=None, params={"w": jnp.ones(8)}, tx=optax.sgd(0.0), average=None)
+    state = Averaged.create(apply_fn=None, params={"net": {"w": jnp.ones(8)}}, tx=optax.sgd(0.0), average=None)
     state = mpjax.initialize(state, STORED)
-    state = repeat(step, state.replace(average=jax.tree.map(lambda w: 2 * w, state.params)), 0.0, 100)
+    state = repeat(step, state.replace(average=jax.tree.map(lambda w: 2 * w, state.params["net"])), 0.0, 100)
     np.testing.assert_allclose(state.average["w"], 1 + (1 - 2**-10) ** 100, rtol=1e-5)

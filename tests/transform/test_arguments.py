@@ -99,9 +99,24 @@ def test_keep_may_name_a_part_that_the_call_leaves_out(closed_over):
             decode(mistake)
 
 
+def test_keep_may_name_weights_that_a_loop_only_carries():
+    def generate(params, x):
+        decode = jax.checkpoint(lambda params, x: Translator().apply(params, x, method="decode"))
+        return jax.lax.fori_loop(0, 2, lambda _, carry: (carry[0], carry[1] + decode(*carry).sum()), (params, x))[1]
+
+    params = Translator().init(jax.random.key(0), X)
+    assert products(mpjax.autocast(generate, mpjax.Policy(keep="encoder")), params, X) == ["bf16"]
+    with pytest.raises(ValueError, match="matches no matmul"):
+        mpjax.autocast(generate, mpjax.Policy(keep="norm"))(params, X)
+
+
 MISTAKES = {
     "scaled must be True or False": lambda: mpjax.autocast(loss, "f16", scaled="no"),
     r"loss_scale must be from 2\*\*-14": lambda: mpjax.grad(loss, "f16")(W, X, loss_scale=1e-30),
+    "loss_scale must be from": lambda: mpjax.grad(loss, "f16")(W, X, loss_scale=jnp.float32(1e-30)),
+    "minimum must be from": lambda: mpjax.LossScale(minimum=1e-30),
+    "has_aux must be True or False": lambda: mpjax.grad(loss, has_aux="no"),
+    "donate must be True or False": lambda: mpjax.train_step(loss, donate="no"),
     r"value must be from 2\*\*-14": lambda: mpjax.LossScale(1e-30),
     r"got a dict. Pass mpjax.all_finite": lambda: mpjax.LossScale().adjust({"w": W}),
     "argnums takes whole numbers": lambda: mpjax.grad(loss, argnums=0.0)(W, X),

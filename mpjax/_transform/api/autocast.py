@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import numpy as np
 
 from mpjax._base.dtypes import F32
+from mpjax._base.errors import as_flag
 from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy, as_policy
 from mpjax._transform.analysis.demands import FULL_PRECISION_SCOPE
@@ -50,8 +50,7 @@ def autocast(fun: Any = None, policy: Policy | str = "bf16", *, scaled: bool = F
         >>> layer(jnp.full((8, 1), 1.001), jnp.ones(8))
         Array([8.], dtype=float32)
     """
-    if not isinstance(scaled, bool | np.bool_):
-        raise TypeError(f"autocast: scaled must be True or False, but got {scaled!r:.80}.")
+    scaled = as_flag("autocast", "scaled", scaled)
     if fun is None:
         return functools.partial(autocast, policy=as_policy(policy), scaled=scaled)
     if isinstance(fun, str | Policy) and policy == "bf16":

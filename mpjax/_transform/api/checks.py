@@ -11,7 +11,9 @@ import jax
 from mpjax._base.paths import path_name
 from mpjax._transform.api import keras_state
 from mpjax._transform.api.arguments import Call, unbind
+from mpjax._transform.ir import nested
 from mpjax._transform.ir.flatten import flatten
+from mpjax._transform.ir.graph import Atom, Graph
 from mpjax._transform.pipeline import Plan
 
 
@@ -31,9 +33,9 @@ def check_keep(plan: Plan, jaxpr: Any, paths: Sequence[str], fun: Any) -> None:
         if any(pattern in d.kept_by for d in decisions):
             continue
         traced = flatten(jaxpr)
-        if any(re.search(pattern, path) and not traced.consumers(var) for path, var in zip(paths, traced.inputs)):
+        if any(re.search(pattern, path) and not _is_read(traced, var) for path, var in zip(paths, traced.inputs)):
             continue
-        read = {id(value) for var, value in traced.constants.items() if traced.consumers(var)}
+        read = {id(value) for var, value in traced.constants.items() if _is_read(traced, var)}
         held = {id(array) for path, array in _closed_over(fun, {}) if re.search(pattern, path)}
         if held and held.isdisjoint(read):
             continue
@@ -46,6 +48,19 @@ def check_keep(plan: Plan, jaxpr: Any, paths: Sequence[str], fun: Any) -> None:
             "every name. To run a part of a model, pass all its weights. Other operations, such as norms, already "
             "run in float32."
         )
+
+
+def _is_read(graph: Graph, var: Atom) -> bool:
+    """Whether anything is computed from `var`. A loop or a `jax.checkpoint` may take it and only pass it on."""
+    return any(
+        not nested.bodies(step)
+        or any(
+            step.invars[i] is var and _is_read(body.graph, inner)
+            for body in nested.bodies(step)
+            for i, inner in zip(body.operands, body.graph.inputs)
+        )
+        for step in graph.consumers(var)
+    )
 
 
 def _closed_over(tree: Any, seen: dict[int, Any]) -> Iterator[tuple[str, jax.Array]]:

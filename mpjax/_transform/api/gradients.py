@@ -11,6 +11,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from mpjax._base.dtypes import BF16, F32
+from mpjax._base.errors import as_flag
 from mpjax._base.paths import is_array
 from mpjax._base.policy import Policy, as_policy
 from mpjax._transform.api.arguments import Call, separate
@@ -61,6 +62,7 @@ def value_and_grad(
     """
     check_callable("value_and_grad", fun)
     settled, budget = as_policy(policy), as_budget("value_and_grad", memory)
+    has_aux = as_flag("value_and_grad", "has_aux", has_aux)
 
     @wraps(fun)
     def differentiated(*args: Any, loss_scale: Any = None, **kwargs: Any) -> Any:
@@ -206,6 +208,7 @@ def as_scale(loss_scale: Any) -> jax.Array:
     is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
     if (is_number and not 0 < value < np.inf) or not (is_number or (is_array(value) and value.shape == ())):
         raise ValueError(f"loss_scale must be a LossScale or a positive number, such as 2**15, but got {value!r:.80}.")
-    if is_number and value is loss_scale:
+    # A `LossScale` was checked when it was made, and reading its value would wait for the device.
+    if value is loss_scale and not isinstance(value, jax.core.Tracer):
         scaling.check_range("loss_scale", float(value))
     return jnp.asarray(float(value) if is_number else value, jnp.float32)

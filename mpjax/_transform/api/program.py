@@ -14,7 +14,7 @@ from mpjax._transform.api import eager
 from mpjax._transform.api.arguments import Template, separate
 from mpjax._transform.api.checks import check_keep
 from mpjax._transform.emit import emit
-from mpjax._transform.ir.flatten import flatten
+from mpjax._transform.ir.flatten import flatten, step_contents
 from mpjax._transform.ir.graph import Graph
 from mpjax._transform.pipeline import check_switches, make_plan
 from mpjax._transform.rules.plan import Plan, SharedPlans, Site
@@ -115,6 +115,8 @@ def _plan(graph: Graph, paths: Sequence[str], site: Site, named: bool) -> tuple[
 
     inputs = [Fact()] * len(tracers) + [Fact(paths=frozenset([path] if named and path else [])) for path in paths]
     frozen = Reason.OFF if site.policy.compute == F32 else None
-    is_loss = [atom.aval.shape for atom, to in zip(graph.outputs, site.outputs) if to is Demand.OUTPUT] == [()]
+    is_scalar = [atom.aval.shape for atom, to in zip(graph.outputs, site.outputs) if to is Demand.OUTPUT] == [()]
+    # A function with no backward pass is no train step, so its results are taken for the terms of a loss.
+    is_loss = is_scalar or not any(step_contents(step).backward for step in graph.steps)
     site = site._replace(inputs=tuple(inputs), scope="" if named else None, frozen=frozen, is_loss=is_loss)
     return make_plan(graph, site), list(tracers.values())
