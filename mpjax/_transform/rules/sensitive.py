@@ -4,7 +4,7 @@ No rule reads the number of rows, so a model rounds alike at every batch size.
 """
 
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mpjax._base.policy import Policy
 from mpjax._transform.analysis.cancellation import cancelling_products
