@@ -13,42 +13,74 @@ from tests.transform.helpers import error, normal
 pytestmark = pytest.mark.cuda
 
 
-def attend(q, k, v, bias, scale, mask_type, variadic_args, **_):
+def attend(q, k, v, bias, _, lengths, *__, scale, mask_type, sliding_window_length, variadic_args, **___):
     has_bias = variadic_args[0]
-    assert not has_bias or q.shape[1] % 2 == k.shape[1] % 2 == 0
+    assert not has_bias or (q.shape[1] % 2 == k.shape[1] % 2 == 0 and k.shape[1] % 128 != 64)
     return jax.nn.dot_product_attention(
         *(x.astype(jnp.float32) for x in (q, k, v)),
         bias.astype(jnp.float32) if has_bias else None,
         scale=scale,
-        is_causal=mask_type.name == "CAUSAL",
+        is_causal="CAUSAL" in mask_type.name,
+        key_value_seq_lengths=lengths if "PADDING" in mask_type.name else None,
+        local_window_size=sliding_window_length and (sliding_window_length - 1, 0),
         return_residual=True,
     )
 
 
-def forward_kernel(q, k, v, bias, *_, **params):
-    out, normaliser = attend(q, k, v, bias, **params)
+def forward_kernel(q, *others, **params):
+    out, normaliser = attend(q, *others, **params)
     return [out.astype(q.dtype), normaliser.swapaxes(1, 2)]
 
 
 def backward_kernel(*args, **params):
     (expected_out, expected_normaliser), (normaliser, out, cotangent) = forward_kernel(*args, **params), args[-3:]
-    assert error(normaliser[..., :-1], expected_normaliser[..., :-1]) < 1e-6  # the last query may be padding
-    assert error(out[:, :-1], expected_out[:, :-1]) < 1e-6
-    pullback = jax.vjp(lambda *args: attend(*args, **params)[0], *args[:4])[1]
+    real = cotangent.any((0, 2, 3))  # the last queries may be padding
+    assert error(normaliser[..., real], expected_normaliser[..., real]) < 1e-6
+    assert error(out[:, real], expected_out[:, real]) < 1e-6
+    pullback = jax.vjp(lambda *smooth: attend(*smooth, *args[4:], **params)[0], *args[:4])[1]
     return pullback(cotangent.astype(jnp.float32))[: 3 + params["variadic_args"][1]]
 
 
-@pytest.mark.parametrize(("queries", "keys", "causal"), [(6, 6, True), (7, 7, True), (7, 4, False), (4, 9, False)])
-@pytest.mark.parametrize("bias_heads", [None, (1, 1), (2, 3)])
-def test_layouts_and_padding(monkeypatch, queries, keys, causal, bias_heads):
+@pytest.fixture(autouse=True)
+def plain_kernels(monkeypatch):
     for primitive, kernel in zip(list(CUDNN_KERNELS), (forward_kernel, backward_kernel)):
         monkeypatch.setitem(CUDNN_KERNELS, primitive, types.SimpleNamespace(bind=kernel))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal"), [(6, 6, True), (7, 7, True), (7, 4, False), (4, 9, False), (64, 64, True)]
+)
+@pytest.mark.parametrize("bias_heads", [None, "lengths", (1, 1), (2, 3)])
+def test_layouts_and_padding(queries, keys, causal, bias_heads):
     shapes = [(2, queries, 2, 3, 8), (2, keys, 2, 8), (2, keys, 2, 8), (2, queries, 2, 3, 8)]
     q, k, v, cotangent = (normal(i, *shape).astype(jnp.float16) for i, shape in enumerate(shapes))
-    bias = [normal(4, 1, *bias_heads, queries, keys)] if bias_heads else []
-    config = flash.Config(0.3, causal, None, bias_gradient=bool(bias))
+    given = {"q": q, "k": k, "v": v}
+    if bias_heads == "lengths":
+        given["lengths"] = jnp.array([keys, 2]).reshape(2, 1, 1, 1, 1)
+    elif bias_heads:
+        given["bias"] = normal(4, 1, *bias_heads, queries, keys)
+    assert_like_the_reference(flash.Config(0.3, causal, None, bias_gradient="bias" in given), given, cotangent)
 
-    results = cudnn.forward(config, q, k, v, *bias)
-    assert error(results, flash.plain_forward(config, q, k, v, *bias)) < 2e-3
-    args = config, q, k, v, *results, cotangent, *bias
-    assert error(cudnn.backward(*args), flash.plain_backward(*args)) < 2e-3
+
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_window_shows_as_many_keys_as_the_references(window):
+    q, k, v, cotangent = (
+        normal(i, 2, 8, 2, *group, 8).astype(jnp.float16) for i, group in enumerate([[1], [], [], [1]])
+    )
+    assert_like_the_reference(flash.Config(0.3, True, window), {"q": q, "k": k, "v": v}, cotangent)
+
+
+def test_a_batch_that_takes_several_launches(monkeypatch):
+    monkeypatch.setattr(cudnn, "_MAX_GRID", 2)
+    q, k, v, cotangent = (
+        normal(i, 5, 8, 2, *group, 8).astype(jnp.float16) for i, group in enumerate([[1], [], [], [1]])
+    )
+    given = {"q": q, "k": k, "v": v, "bias": normal(4, 1, 2, 1, 8, 8)}
+    assert_like_the_reference(flash.Config(0.3, bias_gradient=True), given, cotangent)
+
+
+def assert_like_the_reference(config, given, cotangent):
+    results = cudnn.forward(config, **given)
+    assert error(results, flash.plain_forward(config, **given)) < 2e-3
+    given = given | dict(zip(("out", "normaliser"), results), pull=cotangent)
+    assert error(cudnn.backward(config, **given), flash.plain_backward(config, **given)) < 2e-3

@@ -11,6 +11,7 @@ import pytest
 
 import mpjax
 from tests.transform import helpers
+from tests.transform.generators.contract import derivatives
 from tests.transform.helpers import normal
 
 
@@ -147,3 +148,29 @@ def test_keys_and_values_that_share_an_offset(offset):
     arrays = {name: normal(i, 2, 128, 64) + offset * (name != "q") for i, name in enumerate("qkv")}
     assert gradient_error(loss, arrays) < helpers.TOLERANCE["bf16"]
     assert gradient_error(loss, arrays, policy=mpjax.Policy(disable="centring")) > 0.03
+
+
+def scanned_attention(p):
+    def layer(q, _):
+        scores = q @ p["k"].swapaxes(1, 2) / 4 + jnp.where(np.tri(12, dtype=bool) & (jnp.arange(12) >= 4), 0, -1e9)
+        return jnp.tanh(jax.nn.softmax(scores) @ p["v"]), None
+
+    return jax.lax.scan(layer, p["q"], length=2)[0]
+
+
+def scanned_loss(p):
+    def add(total, h):
+        return total + (optax.softmax_cross_entropy_with_integer_labels(h @ p["w"], jnp.arange(256)) ** 2).sum(), None
+
+    return jax.lax.scan(add, 0.0, p["h"])[0]
+
+
+@pytest.mark.parametrize(
+    ("fun", "shapes"),
+    [(scanned_attention, dict.fromkeys("qkv", (2, 12, 16))), (scanned_loss, {"h": (2, 256, 32), "w": (32, 1024)})],
+)
+def test_a_second_derivative_through_a_scan(fun, shapes):
+    """JAX drops a `custom_jvp` from a scan's body once it has differentiated it."""
+    params = {name: normal(i, *shape, scale=0.5) for i, (name, shape) in enumerate(shapes.items())}
+    assert helpers.fusions(fun, params)
+    assert error(derivatives(mpjax.autocast(fun), 2)(params), derivatives(fun, 2)(params)) < helpers.TOLERANCE["bf16"]

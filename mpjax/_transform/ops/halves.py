@@ -118,8 +118,3 @@ def _differentiated_as_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]
 
 
 _differentiated_as = define("differentiated_as", None, lambda value, _: value, jvp=_differentiated_as_jvp)
-
-
-def with_slope(x: jax.Array, value: jax.Array, slope: Any) -> jax.Array:
-    """`value`, differentiated as `slope * x`."""
-    return differentiated_as(x * slope, value)

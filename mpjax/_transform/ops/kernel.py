@@ -35,12 +35,14 @@ class Kernel(Protocol):
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def call(kernel: Kernel, operands: Arrays) -> Arrays:
     """The kernel's results."""
-    return _forward(kernel, (), operands)[0]
+    return _run(kernel, (), operands)[0]
 
 
 def _call_jvp(kernel: Kernel, primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
-    (results, _), (found, _) = _saving_jvp(kernel, (), primals, tangents)
-    return results, found
+    (operands,), given = primals, {name: x for name, x in tangents[0].items() if _is_tangent(x)}
+    results, saved = _run(kernel, tuple(given), operands)
+    zeros = {name: SymbolicZero(jax.typeof(x).to_tangent_aval()) for name, x in results.items()}
+    return results, zeros | (_bind(_tangent_p, kernel, tuple(given), results, operands, saved, given) if given else {})
 
 
 call.defjvp(_call_jvp, symbolic_zeros=True)
@@ -48,28 +50,27 @@ call.defjvp(_call_jvp, symbolic_zeros=True)
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _forward(kernel: Kernel, wanted: tuple[Any, ...], operands: Arrays) -> tuple[Arrays, Any]:
-    return kernel.forward(wanted, operands)
+    return kernel.forward(wanted, jax.lax.stop_gradient(operands))
 
 
-def _saving_jvp(kernel: Kernel, also: tuple[Any, ...], primals: Any, tangents: Any) -> Any:
-    """What is saved needs no tangent, since the backward pass is differentiated through the reference."""
-    (operands,), given = primals, {name: x for name, x in tangents[0].items() if _is_tangent(x)}
-    results, saved = _saving(kernel, also or tuple(given), operands)
-    found, no_tangents = jax.tree.map(lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), (results, saved))
-    if given:
-        smooth = {name: x for name, x in results.items() if jnp.issubdtype(x.dtype, jnp.floating)}
-        leaves, structure = jax.tree.flatten((smooth, operands, saved, given))
-        linear = _Linear(kernel, structure, tuple(given), also or tuple(given))
-        found |= dict(zip(sorted(smooth), _tangent_p.bind(*leaves, linear=linear)))
-    return (results, saved), (found, no_tangents)
+def _run(kernel: Kernel, wanted: tuple[Any, ...], operands: Arrays) -> tuple[Arrays, Any]:
+    """The forward pass. A primitive gives it its derivative, since a scan drops a `custom_jvp` that it has used once.
+
+    What is saved needs no tangent, since the backward pass is differentiated through the reference.
+    """
+    results, saved = _forward(kernel, wanted, operands)
+    return results | _bind(_results_p, kernel, wanted, results, operands, saved, {}), saved
 
 
-_saving = jax.custom_jvp(lambda kernel, wanted, operands: _forward(kernel, wanted, operands), nondiff_argnums=(0, 1))
-_saving.defjvp(_saving_jvp, symbolic_zeros=True)
+def _bind(primitive: Any, kernel: Kernel, prepared: tuple[Any, ...], results: Arrays, *others: Any) -> Arrays:
+    smooth = {name: x for name, x in results.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+    leaves, structure = jax.tree.flatten((smooth, *others))
+    linear = _Linear(kernel, structure, tuple(others[-1]), prepared)
+    return dict(zip(sorted(smooth), primitive.bind(*leaves, linear=linear)))
 
 
 def _is_tangent(x: Any) -> bool:
-    return not isinstance(x, SymbolicZero) and x.dtype != jax.dtypes.float0
+    return not isinstance(x, SymbolicZero | ad.Zero) and x.dtype != jax.dtypes.float0
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -91,6 +92,9 @@ class _Linear:
     def __repr__(self) -> str:
         return type(self.kernel).__name__
 
+    def results(self, *leaves: Any) -> list[Any]:
+        return list(leaves[: self.structure.children()[0].num_leaves])
+
     def tangents(self, *leaves: Any) -> list[Any]:
         def run(*leaves: Any) -> list[Any]:
             results, operands, _, given = self.structure.unflatten(leaves)
@@ -106,7 +110,7 @@ class _Linear:
             results, operands, saved, _ = self.structure.unflatten([*known, *self.wanted])
             given = {name: x for name, x in zip(results, pulls) if x is not None}
             if not set(self.wanted) <= set(self.prepared):
-                saved = _saving(self.kernel, self.wanted, operands)[1]
+                saved = _forward(self.kernel, self.wanted, operands)[1]
             return jax.tree.leaves(_backward(self.kernel, self.wanted, operands, results, saved, given))
 
         fun: Callable[..., Any] = run
@@ -147,23 +151,51 @@ def _transpose(pulls: Sequence[Any], *leaves: Any, linear: _Linear) -> list[Any]
     return [*[None] * len(known), *(x if ad.is_undefined_primal(tangent) else None for x, tangent in gradients)]
 
 
-def _batch(leaves: Sequence[Any], dims: Sequence[Any], *, linear: _Linear) -> tuple[Any, list[int]]:
+def _batch(primitive: Any, leaves: Sequence[Any], dims: Sequence[Any], *, linear: _Linear) -> tuple[Any, list[int]]:
     """Results and tangents get the mapped axis. Operands that lack it, such as a matrix or a mask, are not repeated."""
     count = next(x.shape[dim] for x, dim in zip(leaves, dims) if dim is not None)
-    results, tangents = linear.structure.children()[0].num_leaves, len(leaves) - len(linear.wanted)
+    results, tangents = len(linear.results(*leaves)), len(leaves) - len(linear.wanted)
     axes = tuple(None if dim is None and results <= i < tangents else 0 for i, dim in enumerate(dims))
     moved = [x if axis is None else batching.bdim_at_front(x, dim, count) for x, dim, axis in zip(leaves, dims, axes)]
-    return _tangent_p.bind(*moved, linear=dataclasses.replace(linear, mapped=(*linear.mapped, axes))), [0] * results
+    return primitive.bind(*moved, linear=dataclasses.replace(linear, mapped=(*linear.mapped, axes))), [0] * results
 
 
-_tangent_p = define(
+def _results_jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, linear: _Linear) -> tuple[Any, list[Any]]:
+    places = linear.structure.unflatten(range(len(leaves)))[1]
+    places = {name: i for name, i in places.items() if _is_tangent(tangents[i])}
+
+    def run(leaves: Sequence[Any], given: Arrays) -> list[Any]:
+        known = linear.structure.unflatten(leaves)[:3]
+        return jax.tree.leaves(_bind(_tangent_p, linear.kernel, linear.prepared, *known, given))
+
+    results, fun = _results_p.bind(*leaves, linear=linear), run
+    if not places:
+        return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    for axes in linear.mapped:
+        fun = jax.vmap(fun, (list(axes), {name: axes[i] for name, i in places.items()}))
+    return results, fun([*results, *leaves[len(results) :]], {name: tangents[i] for name, i in places.items()})
+
+
+def _results_of(*leaves: Any, linear: _Linear) -> list[Any]:
+    return linear.results(*leaves)
+
+
+_results_p: Any = define(
+    "kernel_results",
+    _results_of,
+    _results_of,
+    jvp=_results_jvp,
+    batch=lambda *args, linear: _batch(_results_p, *args, linear=linear),
+    multiple_results=True,
+)
+_tangent_p: Any = define(
     "kernel_tangent",
     lambda *leaves, linear: linear.tangents(*leaves),
-    lambda *types, linear: types[: linear.structure.children()[0].num_leaves],
+    _results_of,
     jvp=lambda leaves, tangents, *, linear: jax.jvp(
         linear.tangents, tuple(leaves), tuple(map(ad.instantiate_zeros, tangents))
     ),
     transpose=_transpose,
-    batch=_batch,
+    batch=lambda *args, linear: _batch(_tangent_p, *args, linear=linear),
     multiple_results=True,
 )

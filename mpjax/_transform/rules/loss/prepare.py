@@ -13,7 +13,7 @@ from mpjax._transform.ir.graph import Graph
 from mpjax._transform.ops import kernel
 from mpjax._transform.ops.centring import centred_classes
 from mpjax._transform.ops.chunked import TOTAL, ChunkedRows
-from mpjax._transform.ops.halves import with_slope
+from mpjax._transform.ops.halves import differentiated_as
 from mpjax._transform.ops.kernel import Arrays
 from mpjax._transform.rules.loss.weighted_sum import run_tail
 
@@ -80,7 +80,7 @@ class Loss:
         weights = {("weight", op): x for (_, op), x in pullback(jnp.ones_like(constant))[0].items()}
         found = kernel.call(self.rows, operands | weights)
         linear = constant + found.pop(TOTAL).astype(constant.dtype)
-        return [*self._laid_out(found), with_slope(linear, jax.lax.stop_gradient(total(found)), 1.0)]
+        return [*self._laid_out(found), differentiated_as(linear, total(found))]
 
     def _is_summed(self, op: int) -> bool:
         assert self.tail is not None
