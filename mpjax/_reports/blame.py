@@ -11,6 +11,8 @@ from mpjax._transform.rules.precision import SWITCHABLE
 
 # Two roundings of one program differ by chance. A rule is to blame if it changes the error by more than this factor.
 _BEYOND_CHANCE = 4
+# Rewrites that are there for accuracy, so that turning them off can be the fault.
+_CENTRING = ("centring", "centred logits")
 
 
 class Blame(NamedTuple):
@@ -41,6 +43,7 @@ def blame(bench: Bench, trial: Trial, *, suspect_rewrites: bool) -> Blame:
     off = [rule for rule in protective if policy.disables(rule)]
     exposed = tuple(p for p in bench.plan(switched(*off)).products if p.rule in off)
     missed = tuple(dict.fromkeys(product.rule for product in exposed))
+    missed += tuple(rule for rule in _CENTRING if policy.disables(rule) and suspect_rewrites)
     if missed and helps(switched(*missed)):
         return Blame(exposed, missed, switched(*missed))
     if not suspect_rewrites:

@@ -96,7 +96,7 @@ def plot_magnitudes(audit: Any) -> Any:
         ]
     }
     if audit.gradients:
-        title = "gradients" + (f" times the loss scale, {audit.loss_scale:g}" if audit.loss_scale != 1 else "")
+        title = "gradients" + (f" times the loss scale, {audit.loss_scale:,.10g}" if audit.loss_scale != 1 else "")
         panels[title] = [("result's gradient", lambda layer: layer.gradient, audit.loss_scale)]
     size = 4.5 + 3.5 * len(panels), 2 + 0.2 * len(rows)
     figure, (axes,) = _pyplot().subplots(1, len(panels), sharey=True, squeeze=False, figsize=size, layout="constrained")

@@ -57,6 +57,14 @@ def test_audit_flags_a_rule_that_is_off(name):
     assert [product.rule for product in report.exposed] == [rule] and f"turning off the rule {rule!r}" in str(report)
 
 
+def test_audit_flags_keys_that_are_rounded_with_what_they_share():
+    def attend(q, k, v):
+        return jax.nn.softmax(q @ (k + 300).T / 4) @ v
+
+    report = mpjax.audit(attend, mpjax.Policy(disable="centring"))(*(normal(i, 128, 16) for i in range(3)))
+    assert (report.ok, report.blamed, report.suggestion.policy) == (False, ("centring",), mpjax.Policy())
+
+
 def test_audit_measures_both_programs_and_leaves_no_plan_behind():
     block = jax.jit(lambda x, w: jnp.tanh(x @ w))
 
