@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+import jax.numpy as jnp
+from jax.extend.core import Primitive, Var
 
 from mpjax._base.internals import scan_counts
 from mpjax._transform.ir import nested
@@ -52,10 +53,22 @@ class Loop(Rewrite):
         return list(zip(self.outvars, self.body.outputs))[self.carried :]
 
     def _run(self, *args: Any) -> Sequence[Any]:
-        def body(carry: Sequence[Any], xs: Sequence[Any]) -> tuple[Any, Any]:
-            results = evaluate(self.body, [*args[: self.fixed], *carry, *xs])
-            return results[: self.carried], results[self.carried :]
+        """A stack of a carried value is written first in each round, so that XLA may then overwrite the value."""
+        sliced, stacked = self.fixed + self.carried, self.body.outputs[self.carried :]
+        places = {var: i for i, var in enumerate(self.body.inputs[self.fixed : sliced])}
+        early = {j: places[x] for j, x in enumerate(stacked) if isinstance(x, Var) and x in places}
 
-        sliced = self.fixed + self.carried
-        carry, ys = jax.lax.scan(body, list(args[self.fixed : sliced]), list(args[sliced:]), **self.options)
-        return [*carry, *ys]
+        def body(state: Any, given: Any) -> tuple[Any, Any]:
+            (carry, stacks), (index, xs) = state, given
+            for j, i in early.items():
+                stack = jax.lax.dynamic_update_index_in_dim(stacks[j], carry[i], index, 0)
+                carry[i], stacks[j] = jax.lax.optimization_barrier((carry[i], stack))
+            results = evaluate(self.body, [*args[: self.fixed], *carry, *xs])
+            ys = {j: y for j, y in enumerate(results[self.carried :]) if j not in early}
+            return (results[: self.carried], stacks), ys
+
+        carry, length = list(args[self.fixed : sliced]), self.options["length"]
+        stacks = {j: jnp.zeros_like(jax.lax.broadcast(carry[i], (length,))) for j, i in early.items()}
+        given = jnp.arange(length) if early else None, list(args[sliced:])
+        (carry, stacks), ys = jax.lax.scan(body, (carry, stacks), given, **self.options)
+        return [*carry, *((ys | stacks)[j] for j in range(len(stacked)))]

@@ -10,6 +10,9 @@ from mpjax._base.internals import open_jaxpr
 # Tensor cores speed these up, so their operands are rounded.
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 
+# The kernels of fused attention, with the number of matmuls in each.
+ATTENTION = {"fused_attention": 2, "fused_attention_backward": 5}
+
 # A product that sums at most this many terms is an outer product or a small rotation, and no faster in half.
 TINY_DEPTH = 4
 

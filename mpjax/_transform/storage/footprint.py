@@ -172,6 +172,8 @@ class _Walk:
             loop = step if isinstance(step, Loop) else Loop.of_scan(step)
             spare = reads[loop.fixed : loop.fixed + loop.carried]
             self._scratch(self._round(loop))
+        elif name == "fused_attention_backward":  # cuDNN sums the queries' gradient in float32
+            self._scratch(2 * operands[0].nbytes)
         elif bodies := list(jaxprs_in_params(step.params)):
             self._scratch(max(self._inside(nested.graph_of(body)) for body in bodies))
         for buffer in reads:
