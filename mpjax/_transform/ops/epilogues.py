@@ -28,7 +28,8 @@ def biased(half: Any, add: Callable[..., Any], x: jax.Array, *terms: jax.Array) 
 
 
 def _biased_jvp(half: Any, add: Callable[..., Any], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    value = add(*primals) if add is jnp.add else biased(half, add, *primals)
+    # The casts change nothing, but show storage that a half copy is enough.
+    value = add(*primals) if add is jnp.add else biased(half, add, *primals).astype(half).astype(F32)
     return value, sum_of_tangents(half, *tangents).astype(F32)
 
 

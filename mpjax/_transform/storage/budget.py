@@ -13,16 +13,19 @@ from typing import Any, NamedTuple
 
 import jax
 
+from mpjax._base.dtypes import BF16
 from mpjax._transform.ir.graph import Graph
 from mpjax._transform.ir.loop import Loop
 from mpjax._transform.storage import costs
 from mpjax._transform.storage.footprint import INLINE, busiest, footprint, outside_results
-from mpjax._transform.storage.recompute import Passes, narrow_points, recomputing
+from mpjax._transform.storage.recompute import Passes, narrow_points, rebuilt_steps, recomputing
 from mpjax._transform.storage.sizes import Shares, size_text
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:(%)|(?:([kmgt])(i)?)?(?:b|bytes?)?)")
 # XLA's buffers do not pack perfectly, and its kernels take scratch space.
-_SLACK = 1.04
+_SLACK = 0.04
+# Where no barriers hold the backward pass in order, XLA also runs some of its steps early and others late.
+_UNORDERED_SLACK = 0.14
 # Prices of a kept byte, in the time of moving one. At the usual one, most matmuls are worth repeating. At a higher
 # one a whole loss or scan is, whose own work may then set the peak.
 _CHEAPEST, _USUAL, _OTHERS = 0.25, 48.0, (12.0, 192.0, 1024.0)
@@ -131,7 +134,10 @@ class Search:
     @functools.cached_property
     def fastest(self) -> Fit:
         """The program that repeats no costly step."""
-        return Fit(self._graph, self._measure(self._graph))
+        # A rebuilt concatenation fuses with no other kernel, so XLA makes its half copy as early as it can.
+        joined = [step for step in rebuilt_steps(self._passes)[0] if step.primitive.name == "concatenate"]
+        early = sum(self.budget.shares.bytes_of(step.outvars[0].aval.update(dtype=BF16)) for step in joined)
+        return Fit(self._graph, self._measure(self._graph, _UNORDERED_SLACK, early))
 
     @functools.cached_property
     def flops(self) -> float:
@@ -220,7 +226,7 @@ class Search:
         time, flops = sum(map(costs.time_of, added)), sum(map(costs.arithmetic, added))
         return Fit(graph, self._measure(graph), time, flops, price, walls, added)
 
-    def _measure(self, graph: Graph) -> dict[str, int]:
+    def _measure(self, graph: Graph, slack: float = _SLACK, least_slack: int = 0) -> dict[str, int]:
         budget = self.budget
         buffers, results, times = footprint(graph, budget.shares.bytes_of)
         gradients, turn = {*results[: self._gradients]}, [*times, math.inf][self._start(graph)]
@@ -237,7 +243,10 @@ class Search:
         made = sum(buffer.nbytes for buffer in live if buffer in gradients)
         saved = sum(x.nbytes for x in live if x.born < turn <= x.last and x not in gradients)
         parts["gradients"] += made
-        return parts | {"saved values": saved, "transient": math.ceil(total * _SLACK) - made - saved}
+        return parts | {
+            "saved values": saved,
+            "transient": total + max(math.ceil(total * slack), least_slack) - made - saved,
+        }
 
 
 _searches: contextvars.ContextVar[list[Search] | None] = contextvars.ContextVar("searches", default=None)

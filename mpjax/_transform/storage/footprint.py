@@ -116,6 +116,7 @@ class _Walk:
     def __init__(self, bytes_of: BytesOf, fuses_all: bool = False) -> None:
         self._fuses_all = fuses_all
         self.bytes_of, self.now, self.buffers = bytes_of, 0, list[Buffer]()
+        self._filled: dict[int, int] = {}
         self._casts: dict[tuple[_Value, Any], _Value] = {}
 
     def given(self, var: Any) -> _Value:
@@ -164,6 +165,8 @@ class _Walk:
                     self.store(value)
             return results
         if name.startswith("scatter"):
+            if any(reader.primitive.name == "add_any" for reader in graph.consumers(step.outvars[0])):
+                operands[0] = dataclasses.replace(operands[0], time=self.now)  # XLA needs no zeros for this one
             reads = [self.store(operands[0]), *_reads(operands[1:])]
         else:
             reads = _reads(operands) if _is_reduction(step) else [*map(self.store, operands)]
@@ -174,6 +177,8 @@ class _Walk:
             self._scratch(self._round(loop))
         elif name == "fused_attention_backward":  # cuDNN sums the queries' gradient in float32
             self._scratch(2 * operands[0].nbytes)
+        elif name.endswith("conv_general_dilated"):  # cuDNN's operands may be copied, padded or in another layout
+            self._scratch(sum(value.nbytes for value in operands) + self.bytes_of(step.outvars[0].aval))
         elif bodies := list(jaxprs_in_params(step.params)):
             self._scratch(max(self._inside(nested.graph_of(body)) for body in bodies))
         for buffer in reads:
@@ -188,7 +193,9 @@ class _Walk:
         return [_Value(value.nbytes, self.now, (), self.store(value)) for value in operands]
 
     def _inline(self, var: Var, operands: Sequence[_Value]) -> _Value:
-        return _Value(self.bytes_of(var.aval), self.now, _reads(operands))
+        nbytes, reads = self.bytes_of(var.aval), _reads(operands)
+        # XLA fills equal arrays of zeros in one kernel.
+        return _Value(nbytes, self.now if reads else self._filled.setdefault(nbytes, self.now), reads)
 
     def _cast(self, step: Step, operand: _Value) -> _Value:
         """XLA cancels a cast that undoes a widening, and does equal casts once."""

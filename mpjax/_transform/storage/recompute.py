@@ -6,6 +6,7 @@ costs the time of its step. The same steps run again on the same operands, so no
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from mpjax._base.internals import has_side_effects
 from mpjax._transform.ir.graph import Atom, Graph, Rewrite, Step, reached, renamed, variables
 from mpjax._transform.ir.loop import Loop
 from mpjax._transform.ir.primitives import is_elementwise
+from mpjax._transform.ops.product import written_product
 from mpjax._transform.storage import costs
 from mpjax._transform.storage.cut import minimum_cut
 from mpjax._transform.storage.footprint import INLINE, BytesOf
@@ -54,13 +56,32 @@ def recomputing(passes: Passes, price: float, walls: Set[Var], bytes_of: BytesOf
     graph, needed = passes.graph, passes.needs()
     forward = Graph(graph.inputs, passes.forward, needed, graph.constants)
     again = _choose(forward, {*graph.inputs, *graph.returned}, walls, price, bytes_of)
-    backward, outputs = _interleaved(again, dataclasses.replace(graph, steps=passes.backward))
+    rebuilt, rest = rebuilt_steps(passes)
+    backward, outputs = _interleaved([*again, *rebuilt], dataclasses.replace(graph, steps=rest))
     # XLA could otherwise put off any part of the forward pass, and keep its operands meanwhile.
     kept = [var for var in _operands(backward) if forward.producer(var)]
-    fence, names = _fence(kept if again or added else [], passes.backward[0])
+    fence, names = _fence(kept, passes.backward[0])
     steps = [*passes.forward, *fence, *(renamed(step, names) for step in backward)]
     result = dataclasses.replace(graph, steps=steps, outputs=outputs).pruned()
     return dataclasses.replace(result, steps=_joined_barriers(result.steps)), [*added, *again]
+
+
+def rebuilt_steps(passes: Passes) -> tuple[list[Step], list[Step]]:
+    """The backward pass's steps that rebuild large values from saved ones, which XLA may run early, and the others."""
+    steps = []
+    for step in passes.backward:
+        # cuDNN needs a padded or transposed copy of the saved operand of a strided convolution.
+        written = written_product(step.primitive, step.params)
+        if written and math.prod(dict(written.params).get("rhs_dilation", ())) > 1:
+            fence, names = _fence(variables(step.invars), step, apart=True)
+            steps, step = [*steps, *fence], renamed(step, names)
+        steps.append(step)
+    backward, saved = Graph([], steps, [], {}), passes.needs()
+    late = backward.downstream(var for step in steps if step is steps[0] or step.effects for var in step.outvars)
+    largest = max((whole_bytes(var.aval) for var in saved), default=0)
+    large = [x for x in backward.downstream(saved) if x not in late and whole_bytes(x.aval) > _NEGLIGIBLE * largest]
+    rebuilt = dict.fromkeys(backward.producers(backward.upstream(large)))
+    return list(rebuilt), [step for step in steps if step not in rebuilt]
 
 
 def narrow_points(passes: Passes, bytes_of: BytesOf) -> Callable[[float], frozenset[Var]]:
