@@ -37,6 +37,7 @@ RULES = (
     epilogues.CONVOLUTION_SUM,
     copies.SKIP_CONNECTION,
     norms.BATCH_NORM,
+    norms.VARIANCE,
     epilogues.BIAS,
     norms.HALF_COTANGENT,
     copies.SHARED_OPERAND,

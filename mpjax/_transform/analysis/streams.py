@@ -46,10 +46,9 @@ def norm_inputs(graph: Graph) -> dict[Var, Norm]:
     """The float32 values whose squares are summed, perhaps after centring, and then rooted."""
     found = {}
     for step in graph.steps:
-        square = step.primitive.name == "reduce_sum" and graph.producer(step.invars[0], "square", "integer_pow", "mul")
-        if not square or square.invars[0] is not square.invars[-1] or square.params.get("y", 2) != 2:
+        if step.primitive.name != "reduce_sum" or not (x := squared(graph, step.invars[0])):
             continue
-        x, axes = square.invars[0], tuple(step.params["axes"])
+        axes = tuple(step.params["axes"])
         if (
             x.aval.dtype == jnp.float32
             and _reaches_root(graph, step, size(x))
@@ -62,6 +61,12 @@ def norm_inputs(graph: Graph) -> dict[Var, Norm]:
                 if total in graph.upstream(centring.invars[1:], lambda var: not _is_sum(graph, var)):
                     found[whole] = Norm(axes, step.outvars[0], total)
     return found
+
+
+def squared(graph: Graph, atom: Atom) -> Atom | None:
+    """The value of which `atom` is the square, if it is one."""
+    step = graph.producer(atom, "square", "integer_pow", "mul")
+    return step.invars[0] if step and step.invars[0] is step.invars[-1] and step.params.get("y", 2) == 2 else None
 
 
 def _is_sum(graph: Graph, var: Var) -> bool:

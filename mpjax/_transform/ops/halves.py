@@ -106,6 +106,27 @@ def _standardised_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
 standardised.defjvp(_standardised_jvp, symbolic_zeros=True)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def squared_deviations(axes: tuple[int, ...], x: jax.Array) -> jax.Array:
+    """The sum of `(x - mean)**2` over `axes`, from one pass over `x`.
+
+    The sums are taken about the mean of a sixteenth of the values. That lies within four deviations of the true
+    mean, whatever the values are, so the subtraction at the end loses at most four bits.
+    """
+    axis = max(axes[1:] or axes, key=lambda axis: x.shape[axis])  # not the batch, which may be sharded
+    part = jax.lax.slice_in_dim(x, 0, -(-x.shape[axis] // 16), axis=axis)
+    shifted = x - jax.lax.stop_gradient(part.mean(axes, keepdims=True))
+    total = shifted.sum(axes)
+    return jnp.maximum(jnp.square(shifted).sum(axes) - total * (total / (x.size // total.size)), 0)
+
+
+@squared_deviations.defjvp
+def _squared_deviations_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The mean's tangent is left out, since it is multiplied by the sum of the deviations, which is zero."""
+    (x,), (dx,) = primals, tangents
+    return squared_deviations(axes, x), 2 * ((x - x.mean(axes, keepdims=True)) * dx).sum(axes)
+
+
 def differentiated_as(x: Any, value: Any) -> jax.Array:
     """`value`, with the tangent of `x`. JAX would drop a `custom_jvp` from a scan before its second derivative."""
     return _differentiated_as.bind(jax.lax.stop_gradient(value), x)

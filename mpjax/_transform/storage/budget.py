@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from mpjax._base.dtypes import BF16
 from mpjax._transform.ir.graph import Graph
 from mpjax._transform.ir.loop import Loop
 from mpjax._transform.storage import costs
@@ -134,9 +133,9 @@ class Search:
     @functools.cached_property
     def fastest(self) -> Fit:
         """The program that repeats no costly step."""
-        # A rebuilt concatenation fuses with no other kernel, so XLA makes its half copy as early as it can.
+        # A rebuilt concatenation fuses with no other kernel, so XLA makes it as early as it can.
         joined = [step for step in rebuilt_steps(self._passes)[0] if step.primitive.name == "concatenate"]
-        early = sum(self.budget.shares.bytes_of(step.outvars[0].aval.update(dtype=BF16)) for step in joined)
+        early = sum(self.budget.shares.bytes_of(step.outvars[0].aval) for step in joined)
         return Fit(self._graph, self._measure(self._graph, _UNORDERED_SLACK, early))
 
     @functools.cached_property

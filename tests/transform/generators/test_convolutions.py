@@ -52,6 +52,19 @@ def test_batch_norm(rng):
 
 
 @seeds(2)
+def test_variance(rng):
+    variance = rng.choice([lambda x: x.var(SPACE), lambda x: ((x - x.mean(SPACE)) ** 2).mean(SPACE)])
+    offset, edge = rng.choice([0, 1000]), rng.choice([1, 300])
+
+    def fun(p):
+        x = conv(p["x"], p["a"]).at[:, :2].mul(edge) + offset
+        return conv(jnp.tanh((x - x.mean(SPACE)) * lax.rsqrt(variance(x) + 1e-5)), p["b"])
+
+    params = parameters(rng, "a", "b") | {"x": layers.hostile(rng, 4, 32, 32, WIDTH)}
+    assert_contract(fun, params, rule="variance", order=2)
+
+
+@seeds(2)
 def test_skip_connection(rng):
     add, norm = either_way(rng, jnp.add), layers.norm(rng, SPACE, centres=True)
 
