@@ -122,7 +122,7 @@ def explain_step(step: Step) -> Callable[..., StepExplanation]:
 def _update_bytes(whole: Any, search: Search) -> int:
     """The most that is in use after the last product of the gradient, besides the old and the new state."""
     graph = flatten(whole)
-    buffers, results, times = footprint(graph, search.budget.shares.bytes_of, fuses_all=True)
+    buffers, results, times = footprint(graph, search.budget.shares, fuses_all=True)
     start = max((time for time, step in zip(times, graph.steps) if "transpose" in transforms(step)), default=math.inf)
     returned = set(results)
     late = [buffer for buffer in buffers if buffer.last > start and buffer not in returned]

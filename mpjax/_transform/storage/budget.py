@@ -20,6 +20,9 @@ from mpjax._transform.storage.footprint import INLINE, busiest, footprint, outsi
 from mpjax._transform.storage.recompute import Passes, narrow_points, rebuilt_steps, recomputing
 from mpjax._transform.storage.sizes import Shares, size_text
 
+# Names the loss's cotangent, with which the backward pass starts.
+SEED = "mpjax.seed"
+
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:(%)|(?:([kmgt])(i)?)?(?:b|bytes?)?)")
 # XLA's buffers do not pack perfectly, and its kernels take scratch space.
 _SLACK = 0.04
@@ -124,11 +127,11 @@ class Fit(NamedTuple):
 class Search:
     """The programs for one gradient, from the fastest to the leanest.
 
-    The first `gradients` outputs of `graph` are the gradients, and its backward pass starts at the step `seed`.
+    The first `gradients` outputs of `graph` are the gradients.
     """
 
-    def __init__(self, graph: Graph, seed: Any, gradients: int, budget: Budget) -> None:
-        self.budget, self._graph, self._seed, self._gradients = budget, graph, seed, gradients
+    def __init__(self, graph: Graph, gradients: int, budget: Budget) -> None:
+        self.budget, self._graph, self._gradients = budget, graph, gradients
 
     @functools.cached_property
     def fastest(self) -> Fit:
@@ -187,10 +190,7 @@ class Search:
 
     @functools.cached_property
     def _passes(self) -> Passes:
-        return Passes.of(self._graph, self._start(self._graph))
-
-    def _start(self, graph: Graph) -> int:
-        return next((i for i, step in enumerate(graph.steps) if self._seed in step.outvars), len(graph.steps))
+        return Passes.of(self._graph, _start(self._graph))
 
     @functools.cached_property
     def _lean(self) -> list[Fit]:
@@ -216,8 +216,9 @@ class Search:
         steps = [step for loop in best.added if isinstance(loop, Loop) for step in loop.body.steps]
         steps = [step for step in steps if step.primitive.name not in INLINE and step.outvars]
         for step in sorted(steps, key=costs.time_of, reverse=True)[:_SPARINGS]:
-            fit = self._at(best.price, frozenset([*best.walls, *step.outvars]))
-            best = fit if fit.peak <= limit and fit.time < best.time else best
+            fit = self._at(max(best.price, _USUAL), frozenset([*best.walls, *step.outvars]))
+            if fit.peak <= limit:
+                best = min(best, self._bisect(fit, limit), key=lambda fit: fit.time)
         return best
 
     def _at(self, price: float, walls: Set[Any]) -> Fit:
@@ -227,8 +228,8 @@ class Search:
 
     def _measure(self, graph: Graph, slack: float = _SLACK, least_slack: int = 0) -> dict[str, int]:
         budget = self.budget
-        buffers, results, times = footprint(graph, budget.shares.bytes_of)
-        gradients, turn = {*results[: self._gradients]}, [*times, math.inf][self._start(graph)]
+        buffers, results, times = footprint(graph, budget.shares)
+        gradients, turn = {*results[: self._gradients]}, [*times, math.inf][_start(graph)]
         if budget.resident is None:
             returned = {buffer: (buffer.nbytes, buffer.born) for buffer in results if buffer}
             arguments = sum(budget.shares.bytes_of(var.aval) for var in [*graph.inputs, *graph.constants])
@@ -246,6 +247,11 @@ class Search:
             "saved values": saved,
             "transient": total + max(math.ceil(total * slack), least_slack) - made - saved,
         }
+
+
+def _start(graph: Graph) -> int:
+    """Where the backward pass starts. Earlier seeds are those of gradients inside the loss."""
+    return max((i for i, step in enumerate(graph.steps) if step.params.get("name") == SEED), default=len(graph.steps))
 
 
 _searches: contextvars.ContextVar[list[Search] | None] = contextvars.ContextVar("searches", default=None)

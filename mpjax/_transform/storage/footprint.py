@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import Var, jaxprs_in_params
@@ -12,8 +12,7 @@ from mpjax._transform.ir import nested
 from mpjax._transform.ir.graph import Graph, Step
 from mpjax._transform.ir.loop import Loop
 from mpjax._transform.ir.primitives import ANNOTATIONS, FUSIBLE, is_product, size
-
-BytesOf = Callable[[Any], int]
+from mpjax._transform.storage.sizes import Shares
 
 # The result is the operand's own memory.
 _VIEWS = ANNOTATIONS | {"differentiated_as", "half_cotangent", "reshape", "squeeze", "stop_gradient"}
@@ -68,16 +67,16 @@ class Footprint(NamedTuple):
     times: list[int]
 
 
-def footprint(graph: Graph, bytes_of: BytesOf, fuses_all: bool = False) -> Footprint:
+def footprint(graph: Graph, shares: Shares, fuses_all: bool = False) -> Footprint:
     """The buffers that `graph` needs.
 
     Args:
         graph: The program.
-        bytes_of: The size of a type on one device.
+        shares: How arrays are divided among devices.
         fuses_all: Whether the readers of an elementwise value share a kernel, as in an optimizer's update. Otherwise
             a value with several readers is stored if it is smaller than what it is computed from.
     """
-    walk, times = _Walk(bytes_of, fuses_all), list[int]()
+    walk, times = _Walk(shares, fuses_all), list[int]()
     outputs = walk.run(graph, [walk.given(var) for var in graph.inputs], times)
     results = [walk.store(value) for value in outputs]
     for buffer in results:
@@ -113,9 +112,9 @@ def outside_results(buffers: Sequence[Buffer], results: Sequence[tuple[int, int]
 
 
 class _Walk:
-    def __init__(self, bytes_of: BytesOf, fuses_all: bool = False) -> None:
-        self._fuses_all = fuses_all
-        self.bytes_of, self.now, self.buffers = bytes_of, 0, list[Buffer]()
+    def __init__(self, shares: Shares, fuses_all: bool = False) -> None:
+        self._shares, self._fuses_all = shares, fuses_all
+        self.bytes_of, self.now, self.buffers = shares.bytes_of, 0, list[Buffer]()
         self._filled: dict[int, int] = {}
         self._casts: dict[tuple[_Value, Any], _Value] = {}
 
@@ -181,6 +180,8 @@ class _Walk:
             self._scratch(sum(value.nbytes for value in operands) + self.bytes_of(step.outvars[0].aval))
         elif bodies := list(jaxprs_in_params(step.params)):
             self._scratch(max(self._inside(nested.graph_of(body)) for body in bodies))
+        if is_product(step) or name == "rewrite":
+            self._scratch(sum(self._shares.gathered_bytes(x.aval) for x in (*step.invars, *step.outvars)))
         for buffer in reads:
             buffer.last = self.now
         results = [_Value(self.bytes_of(var.aval), self.now, ()) for var in step.outvars]
@@ -210,12 +211,12 @@ class _Walk:
         self.buffers.append(Buffer(nbytes, self.now, self.now))
 
     def _inside(self, graph: Graph) -> int:
-        found = footprint(graph, self.bytes_of)
+        found = footprint(graph, self._shares)
         return busiest([buffer for buffer in found.buffers if buffer not in found.results])[0]
 
     def _round(self, loop: Loop) -> int:
         """What one round needs. A slice is copied only for a kernel that cannot read it in place."""
-        walk, whole = _Walk(self.bytes_of), loop.fixed + loop.carried
+        walk, whole = _Walk(self._shares), loop.fixed + loop.carried
         args = [walk.given(var) for var in loop.body.inputs]
         args[whole:] = [_Value(value.nbytes, 0, [walk.store(value)]) for value in args[whole:]]
         for value in walk.run(loop.body, args)[loop.carried :]:

@@ -20,8 +20,8 @@ from mpjax._transform.ir.primitives import is_elementwise
 from mpjax._transform.ops.product import written_product
 from mpjax._transform.storage import costs
 from mpjax._transform.storage.cut import minimum_cut
-from mpjax._transform.storage.footprint import INLINE, BytesOf
-from mpjax._transform.storage.sizes import whole_bytes
+from mpjax._transform.storage.footprint import INLINE
+from mpjax._transform.storage.sizes import BytesOf, whole_bytes
 from mpjax._transform.storage.split import behind_barrier
 
 _BARRIER = "optimization_barrier"

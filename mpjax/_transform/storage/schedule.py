@@ -16,11 +16,8 @@ from mpjax._transform.ir.flatten import flatten, is_plain_call, step_contents
 from mpjax._transform.ir.graph import Graph, Step, evaluate, renamed, variables
 from mpjax._transform.ir.loop import Loop
 from mpjax._transform.ir.primitives import LAYOUT
-from mpjax._transform.storage.budget import NO_LIMIT, Budget, Search, fitted
+from mpjax._transform.storage.budget import NO_LIMIT, SEED, Budget, Search, fitted
 from mpjax._transform.storage.in_place import with_updates
-
-# Names the loss's cotangent, with which the backward pass starts.
-_SEED = "mpjax.seed"
 
 
 def scheduled_gradient(
@@ -33,15 +30,13 @@ def scheduled_gradient(
 
     def gradient(arrays: Sequence[Any]) -> tuple[Any, Any]:
         loss, pull, aux = jax.vjp(objective, arrays, has_aux=True)
-        return pull(checkpoint_name(jnp.ones_like(loss), _SEED))[0], aux
+        return pull(checkpoint_name(jnp.ones_like(loss), SEED))[0], aux
 
     closed, shapes = jax.make_jaxpr(gradient, return_shape=True)(arrays)
     traced, updates = flatten(closed), not policy.disables("update in place")
 
     def search() -> Search:
-        graph = _opened(traced, updates)
-        seeds = [step.outvars[0] for step in graph.steps if step.params.get("name") == _SEED]
-        return Search(graph, seeds[-1] if seeds else None, len(arrays), budget)
+        return Search(_opened(traced, updates), len(arrays), budget)
 
     graph = fitted(search, budget) or (_updated(nested.inlined(traced, _is_spent), {}) if updates else traced)
     return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(graph, arrays))

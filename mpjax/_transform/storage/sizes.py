@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
 from mpjax._transform.ir.primitives import count
+
+BytesOf = Callable[[Any], int]
 
 
 def whole_bytes(aval: Any) -> int:
@@ -56,6 +58,11 @@ class Shares:
         if mesh.explicit_axes and not mesh.auto_axes:
             return nbytes // _parts(aval)
         return nbytes // self.weights.get(_sides(aval.shape), self.batch) if self.weights else nbytes
+
+    def gathered_bytes(self, aval: Any) -> int:
+        """What a product needs beyond that: with a divided batch, each device takes a weight or its gradient whole."""
+        is_gathered = self.batch > 1 and _sides(aval.shape) in self.weights
+        return whole_bytes(aval) - self.bytes_of(aval) if is_gathered else 0
 
 
 def _arrays(tree: Any) -> list[Any]:
