@@ -165,7 +165,7 @@ class _Walk:
             return results
         if name.startswith("scatter"):
             if any(reader.primitive.name == "add_any" for reader in graph.consumers(step.outvars[0])):
-                operands[0] = dataclasses.replace(operands[0], time=self.now)  # XLA needs no zeros for this one
+                operands[0] = dataclasses.replace(operands[0], time=self.now - 1)  # XLA needs no zeros for it
             reads = [self.store(operands[0]), *_reads(operands[1:])]
         else:
             reads = _reads(operands) if _is_reduction(step) else [*map(self.store, operands)]
