@@ -39,7 +39,7 @@ def _variance(context: Context, step: Step) -> Sequence[Step]:
 
 def _is_mean(graph: Graph, mean: Atom, x: Atom, axes: tuple[int, ...], rows: int) -> bool:
     """Whether `mean` is the sum of `x` over `axes`, with those axes kept, divided by the number of terms."""
-    shape, divisors = tuple(1 if i in axes else n for i, n in enumerate(x.aval.shape)), []
+    shape, divisors = tuple(1 if i in axes else n for i, n in enumerate(x.aval.shape)), list[Atom]()
     if mean.aval.shape != shape:
         return False
     while step := graph.producer(mean, "broadcast_in_dim", "reshape", "squeeze", "div"):

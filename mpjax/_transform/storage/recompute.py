@@ -68,7 +68,7 @@ def recomputing(passes: Passes, price: float, walls: Set[Var], bytes_of: BytesOf
 
 def rebuilt_steps(passes: Passes) -> tuple[list[Step], list[Step]]:
     """The backward pass's steps that rebuild large values from saved ones, which XLA may run early, and the others."""
-    steps = []
+    steps: list[Step] = []
     for step in passes.backward:
         # cuDNN needs a padded or transposed copy of the saved operand of a strided convolution.
         written = written_product(step.primitive, step.params)
@@ -175,7 +175,7 @@ def _group(graph: Graph, var: Var) -> list[Step]:
     """The steps that are connected with `var`, in either direction."""
 
     def neighbours(var: Var) -> list[Var]:
-        steps = [graph.producer(var), *graph.consumers(var)]
+        steps = [*graph.producers([var]), *graph.consumers(var)]
         return [x for step in steps for x in (*step.invars, *step.outvars) if graph.producer(x)]
 
     return graph.producers(reached([var], neighbours))
