@@ -94,6 +94,27 @@ def test_one_device_of_a_mesh():
     assert part.saved_bytes == pytest.approx(whole.saved_bytes / 4, rel=0.1)
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+def test_a_budget_on_a_mesh_with_a_carried_key(kind):
+    def loss(params, x):
+        def layer(carry, w):
+            key, own = jax.random.split(carry[1])
+            h = jax.nn.gelu(jax.nn.standardize(carry[0]) @ w["up"]) @ w["down"]
+            return (carry[0] + h * jax.random.bernoulli(own, 0.9, h.shape[1:]), key), None
+
+        return jnp.mean(jax.lax.scan(layer, (x, jax.random.key(0)), params)[0][0] ** 2)
+
+    specs, types = (jax.P(), jax.P("d")), (getattr(jax.sharding.AxisType, kind.replace("Manual", "Auto")),)
+    mapped = jax.shard_map(lambda *args: jax.lax.pmean(loss(*args), "d"), in_specs=specs, out_specs=jax.P())
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), types, devices=jax.devices("cpu")[:4])):
+        args = jax.device_put(({name: PARAMS[name] for name in ("up", "down")}, X), specs)
+
+        def gradient(memory):
+            return jax.jit(mpjax.grad(mapped if kind == "Manual" else loss, memory=memory))(*args)
+
+        assert error(gradient(least(lambda: gradient("1KiB"))), gradient(None)) < 1e-4
+
+
 def test_the_nnx_step_with_micro_batches():
     def loss(model, x):
         return scanned({name: w[...] for name, w in model.items()}, x)

@@ -79,6 +79,11 @@ def test_max_pool_matches_jax_at_ties(window, strides, padding):
     np.testing.assert_array_equal(found, expected)
     np.testing.assert_allclose(pull(jnp.cos(found))[0], expected_pull(jnp.cos(found))[0], atol=1e-6)
 
+    def second(pool):
+        return jax.grad(lambda x: (jax.grad(lambda x: jnp.sin(pool(x)).sum())(x) * normal(1, *x.shape)).sum())(x)
+
+    np.testing.assert_allclose(second(indexed), second(pool), atol=1e-5)
+
 
 def test_a_residual_convolutional_net():
     class Net(nn.Module):

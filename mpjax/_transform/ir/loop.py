@@ -55,7 +55,8 @@ class Loop(Rewrite):
     def _run(self, *args: Any) -> Sequence[Any]:
         """A stack of a carried value is written first in each round, so that XLA may then overwrite the value."""
         sliced, stacked = self.fixed + self.carried, self.body.outputs[self.carried :]
-        places = {var: i for i, var in enumerate(self.body.inputs[self.fixed : sliced])}
+        carried = enumerate(self.body.inputs[self.fixed : sliced])
+        places = {var: i for i, var in carried if getattr(var.aval, "dtype", None) == jnp.float32}
         early = {j: places[x] for j, x in enumerate(stacked) if isinstance(x, Var) and x in places}
 
         def body(state: Any, given: Any) -> tuple[Any, Any]:

@@ -63,7 +63,9 @@ def _pool_jvp(padding: Any, windows: Any, primals: Any, tangents: Any) -> tuple[
     best, *others = _candidates(padding, windows, primals[0], -jnp.inf)
     index = jnp.zeros_like(best, jnp.uint8)
     for i, candidate in enumerate(others, start=1):
-        best, index = jnp.maximum(best, candidate), jnp.where(candidate > best, jnp.uint8(i), index)
+        # Not `maximum`, which would split a second derivative between equal candidates.
+        wins = (candidate > best) | jnp.isnan(candidate)
+        best, index = jnp.where(wins, candidate, best), jnp.where(wins, jnp.uint8(i), index)
     index = jax.lax.optimization_barrier(index)  # stored, not rebuilt
     terms = [jnp.where(index == i, t, 0) for i, t in enumerate(_candidates(padding, windows, tangents[0], 0))]
     return best, functools.reduce(jnp.add, terms)

@@ -80,7 +80,7 @@ def rebuilt_steps(passes: Passes) -> tuple[list[Step], list[Step]]:
     late = backward.downstream(var for step in steps if step is steps[0] or step.effects for var in step.outvars)
     largest = max((whole_bytes(var.aval) for var in saved), default=0)
     large = [x for x in backward.downstream(saved) if x not in late and whole_bytes(x.aval) > _NEGLIGIBLE * largest]
-    rebuilt = dict.fromkeys(backward.producers(backward.upstream(large)))
+    rebuilt = dict.fromkeys(backward.producers(backward.upstream(set(large) - passes.graph.returned)))
     return list(rebuilt), [step for step in steps if step not in rebuilt]
 
 

@@ -70,7 +70,7 @@ def test_skip_connection(rng):
 
     def fun(p):
         x = jax.nn.relu(conv(p["x"], p["a"]) + p["bias"])
-        return conv(jax.nn.relu(add(x, norm(conv(x, p["b"]), p["gain"], p["bias"]))), p["c"])
+        return conv(jax.nn.silu(add(x, norm(conv(x, p["b"]), p["gain"], p["bias"]))), p["c"])
 
     check(rng, fun, "skip connection")
 
@@ -85,4 +85,5 @@ def test_convolution_sum(rng):
         branch = conv(activation(x), p["b"])
         return conv(after(add(add(branch, p["bias"]) if has_bias else branch, x), p["gain"], p["bias"]), p["c"])
 
-    check(rng, fun, "convolution sum")
+    # Under float16 a sum that no norm follows stays in float32, for its range.
+    assert_contract(fun, parameters(rng, "a", "b", "c"), rule="convolution sum", order=2)
