@@ -165,8 +165,8 @@ class Sensitivity(NamedTuple):
         if fact.constant or any(s.primitive.name == "stop_gradient" for s in steps):
             return True
         origins: Any = {} if fact.activation else self.graph.upstream([atom])
-        is_learned = any(x.aval.ndim > 1 and x in self.graph.inputs for x in origins)
-        return not is_learned and any(self.graph.producer(x, "random_bits") for x in origins)
+        is_drawn = any(self.graph.producer(x, "random_bits") for x in origins)
+        return is_drawn and not any(x.aval.ndim > 1 and x in self.graph.inputs for x in origins)
 
     def _is_raw(self, atom: Atom, products: int = 3) -> bool:
         """Whether no layer lies upstream: at most a few fixed transforms, with their magnitudes and powers."""
