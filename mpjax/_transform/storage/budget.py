@@ -24,8 +24,8 @@ from mpjax._transform.storage.sizes import Shares, size_text
 SEED = "mpjax.seed"
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:(%)|(?:([kmgt])(i)?)?(?:b|bytes?)?)")
-# XLA's buffers do not pack perfectly, and its kernels take scratch space.
-_SLACK = 0.04
+# XLA's buffers do not pack perfectly, and it copies some. This share is added to all but the gradients.
+_SLACK = 0.09
 # Where no barriers hold the backward pass in order, XLA also runs some of its steps early and others late.
 _UNORDERED_SLACK = 0.14
 # Prices of a kept byte, in the time of moving one. At the usual one, most matmuls are worth repeating. At a higher
@@ -245,7 +245,7 @@ class Search:
         parts["gradients"] += made
         return parts | {
             "saved values": saved,
-            "transient": total + max(math.ceil(total * slack), least_slack) - made - saved,
+            "transient": total + max(math.ceil((total - made) * slack), least_slack) - made - saved,
         }
 
 

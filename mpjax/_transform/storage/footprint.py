@@ -163,6 +163,11 @@ class _Walk:
                 if len(value.reads) > _MAX_OPERANDS or (is_smaller and len(graph.consumers(var)) > 1):
                     self.store(value)
             return results
+        if name in ("scan", "loop"):
+            loop = step if isinstance(step, Loop) else Loop.of_scan(step)
+            # XLA moves the broadcast of a small operand into the loop.
+            is_spread = [32 * sum(b.nbytes for b in _reads([x])) < x.nbytes for x in operands[: loop.fixed]]
+            operands[: loop.fixed] = [_Value(0, self.now, ()) if is_so else x for x, is_so in zip(operands, is_spread)]
         if name.startswith("scatter"):
             if any(reader.primitive.name == "add_any" for reader in graph.consumers(step.outvars[0])):
                 operands[0] = dataclasses.replace(operands[0], time=self.now - 1)  # XLA needs no zeros for it
@@ -171,7 +176,6 @@ class _Walk:
             reads = _reads(operands) if _is_reduction(step) else [*map(self.store, operands)]
         spare = reads[:1] if name.startswith(_OVERWRITING) else ()
         if name in ("scan", "loop"):
-            loop = step if isinstance(step, Loop) else Loop.of_scan(step)
             spare = reads[loop.fixed : loop.fixed + loop.carried]
             self._scratch(self._round(loop))
         elif name == "fused_attention_backward":  # cuDNN sums the queries' gradient in float32
