@@ -24,10 +24,8 @@ from mpjax._transform.storage.sizes import Shares, size_text
 SEED = "mpjax.seed"
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:(%)|(?:([kmgt])(i)?)?(?:b|bytes?)?)")
-# XLA's buffers do not pack perfectly, and it copies some. This share is added to all but the gradients.
-_SLACK = 0.09
-# Where no barriers hold the backward pass in order, XLA also runs some of its steps early and others late.
-_UNORDERED_SLACK = 0.14
+# XLA's buffers do not pack perfectly, and it copies some. All but the gradients count this many times.
+_SLACK = 1.06
 # Prices of a kept byte, in the time of moving one. At the usual one, most matmuls are worth repeating. At a higher
 # one a whole loss or scan is, whose own work may then set the peak.
 _CHEAPEST, _USUAL, _OTHERS = 0.25, 48.0, (12.0, 192.0, 1024.0)
@@ -139,7 +137,7 @@ class Search:
         # A rebuilt concatenation fuses with no other kernel, so XLA makes it as early as it can.
         joined = [step for step in rebuilt_steps(self._passes)[0] if step.primitive.name == "concatenate"]
         early = sum(self.budget.shares.bytes_of(step.outvars[0].aval) for step in joined)
-        return Fit(self._graph, self._measure(self._graph, _UNORDERED_SLACK, early))
+        return Fit(self._graph, self._measure(self._graph, early))
 
     @functools.cached_property
     def flops(self) -> float:
@@ -226,7 +224,7 @@ class Search:
         time, flops = sum(map(costs.time_of, added)), sum(map(costs.arithmetic, added))
         return Fit(graph, self._measure(graph), time, flops, price, walls, added)
 
-    def _measure(self, graph: Graph, slack: float = _SLACK, least_slack: int = 0) -> dict[str, int]:
+    def _measure(self, graph: Graph, early: int = 0) -> dict[str, int]:
         budget = self.budget
         buffers, results, times = footprint(graph, budget.shares)
         gradients, turn = {*results[: self._gradients]}, [*times, math.inf][_start(graph)]
@@ -238,14 +236,15 @@ class Search:
         else:
             parts = budget.resident | {"new state": sum(budget.results), "gradients": 0}
             buffers = outside_results(buffers, [(nbytes, 2**61) for nbytes in budget.results])
-        total, when = busiest(buffers)
+        padded = [x if x in gradients else dataclasses.replace(x, nbytes=round(x.nbytes * _SLACK)) for x in buffers]
+        total, when = busiest(padded)
         live = [buffer for buffer in buffers if buffer.born <= when <= buffer.last]
         made = sum(buffer.nbytes for buffer in live if buffer in gradients)
         saved = sum(x.nbytes for x in live if x.born < turn <= x.last and x not in gradients)
         parts["gradients"] += made
         return parts | {
             "saved values": saved,
-            "transient": total + max(math.ceil((total - made) * slack), least_slack) - made - saved,
+            "transient": max(total, sum(x.nbytes for x in live) + early) - made - saved,
         }
 
 

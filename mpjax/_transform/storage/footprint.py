@@ -15,7 +15,7 @@ from mpjax._transform.ir.primitives import ANNOTATIONS, FUSIBLE, is_product, siz
 from mpjax._transform.storage.sizes import Shares
 
 # The result is the operand's own memory.
-_VIEWS = ANNOTATIONS | {"differentiated_as", "half_cotangent", "reshape", "squeeze", "stop_gradient"}
+_VIEWS = ANNOTATIONS | {"differentiated_as", "half_cotangent", "kernel_results", "reshape", "squeeze", "stop_gradient"}
 # Computed inside whichever kernel reads the result.
 INLINE = (
     FUSIBLE
@@ -126,7 +126,8 @@ class _Walk:
     def store(self, value: _Value) -> Buffer:
         """Gives a value a buffer, as of the time when it was defined."""
         if value.buffer is None:
-            value.buffer = Buffer(value.nbytes, value.time, value.time, value.reads)
+            # An operand is seldom overwritten, since a matmul's result has another shape than the work after it.
+            value.buffer = Buffer(value.nbytes, value.time, value.time, value.reads if self._fuses_all else ())
             self.buffers.append(value.buffer)
             for read in value.reads:
                 read.last = max(read.last, value.time)
@@ -150,7 +151,7 @@ class _Walk:
         if name == "optimization_barrier":
             return self._fenced(operands)
         if name in _VIEWS:
-            return operands[:1]
+            return operands[: len(step.outvars)]
         if name in _CALLS:
             is_fenced = name == "remat2" and step.params["differentiated"] and step.params["prevent_cse"]
             return self.run(nested.bodies(step)[0].graph, self._fenced(operands) if is_fenced else operands)
