@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from mpjax._base.cast import cast_leaves
 from mpjax._base.dtypes import BF16, F32
@@ -17,6 +18,7 @@ from mpjax._transform.api.program import Program, plan_call
 from mpjax._transform.api.selection import select
 from mpjax._transform.ir.subsets import pick
 from mpjax._transform.ops.scaling import scaled
+from mpjax._transform.rules.loss.weighted_sum import AUXILIARY
 from mpjax._transform.rules.plan import SharedPlans
 
 Argnums = Any  # None, a number, an `nnx.DiffState`, or a sequence of those
@@ -90,7 +92,7 @@ class Subject:
         has_aux = is_pair and is_loss(result[0]) if self._has_aux is None else self._has_aux
         main, aux = result if has_aux else (result, None)
         others, template = separate((aux, changed), lambda leaf: isinstance(leaf, jax.core.Tracer))
-        return main, template.fill(jax.lax.stop_gradient(others))
+        return main, template.fill(jax.lax.stop_gradient(checkpoint_name(others, AUXILIARY)))
 
     @property
     def weight_paths(self) -> Sequence[str]:

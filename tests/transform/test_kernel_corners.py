@@ -21,7 +21,9 @@ def error(found, expected):
 
 
 def gradient_error(loss, *args, policy="bf16"):
-    return error(jax.jit(mpjax.value_and_grad(loss, policy))(*args)[1], jax.jit(jax.grad(loss))(*args))
+    """XLA would skip some roundings on the CPU that a card's kernels make."""
+    mixed = jax.jit(mpjax.grad(loss, policy), compiler_options={"xla_allow_excess_precision": False})
+    return error(mixed(*args), jax.jit(jax.grad(loss))(*args))
 
 
 def test_left_padding_does_not_spoil_attention_with_dropout():

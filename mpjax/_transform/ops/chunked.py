@@ -73,7 +73,7 @@ class ChunkedRows:
 
     def reference(self, operands: Arrays) -> Arrays:
         """The results, in chunks that a derivative computes again."""
-        return _with_total(self._sweep(operands, (), {}, jax.checkpoint)[0], operands)
+        return _with_total(self._sweep(operands, (), {}, is_reference=True)[0], operands)
 
     def forward(self, wanted: tuple[Any, ...], operands: Arrays) -> tuple[Arrays, Any]:
         """The results, and the gradients of their weighted sum."""
@@ -100,13 +100,14 @@ class ChunkedRows:
         return found
 
     def _sweep(
-        self, operands: Arrays, wanted: Sequence[Any], cotangents: Arrays, wrap: Any = None
+        self, operands: Arrays, wanted: Sequence[Any], cotangents: Arrays, is_reference: bool = False
     ) -> tuple[Arrays, Arrays]:
         """The rows' results; and from their cotangents, the gradients of `wanted`."""
         (axis, count), operands = self.chunks, pick(operands, _swept(operands))
         length = operands["hidden", 0].shape[axis]
         per_row = [name for name, x in operands.items() if name[0] != "matrix" and x.shape[axis] > 1]
-        if not wrap:  # once, not for each chunk. The reference's gradients must not be rounded.
+        of_classes = [name for name in operands if name[0] == "input" and name not in per_row]
+        if not is_reference:  # once, not for each chunk. The reference's gradients must not be rounded.
             operands |= {
                 (kind, i): operands[kind, i].astype(head.half)
                 for i, head in enumerate(self.heads)
@@ -114,7 +115,9 @@ class ChunkedRows:
             }
 
         def chunk(totals: Arrays, part: Any) -> tuple[Arrays, Any]:
-            values, found = self._chunk(operands | part[0], wanted, part[1])
+            # Tied to the chunk, a mask of classes is not hoisted out of the loop at the size of the logits.
+            shared, _ = jax.lax.optimization_barrier((pick(operands, of_classes), part[2]))
+            values, found = self._chunk(operands | shared | part[0], wanted, part[1])
             return {name: total + found.pop(name) for name, total in totals.items()}, (values, found)
 
         totals = {name: jnp.zeros_like(operands[name], jnp.float32) for name in wanted if name not in per_row}
@@ -122,7 +125,9 @@ class ChunkedRows:
             return self._chunk(operands, wanted, cotangents)
         parts = {name: _divide(operands[name], axis, count, "edge") for name in per_row}
         weights = {name: _divide(x, axis, count, "constant") for name, x in cotangents.items()}
-        totals, stacked = jax.lax.scan(wrap(chunk) if wrap else chunk, totals, (parts, weights))
+        totals, stacked = jax.lax.scan(
+            jax.checkpoint(chunk) if is_reference else chunk, totals, (parts, weights, jnp.arange(count))
+        )
         values, gradients = jax.tree.map(lambda x: _join(x, axis, length), stacked)
         return values, gradients | totals
 
@@ -152,7 +157,7 @@ class ChunkedRows:
         return values, found
 
     def _row_wise(self, logits: Arrays, given: Arrays) -> Arrays:
-        """The formula's results. Its reductions read a second copy of the work before them; see `rows`."""
+        """The formula's results. Reductions and gathers each read a copy of the work before them; see `rows`."""
 
         def start(logits: Arrays) -> dict[int, Any]:
             heads = enumerate(self.heads)
@@ -162,15 +167,19 @@ class ChunkedRows:
             }
             return whole | {op: x for (kind, op), x in given.items() if kind == "input"}
 
-        values, again = start(logits), start(jax.lax.optimization_barrier(jax.lax.stop_gradient(logits)))
+        values, summed, gathered = (
+            start(logits),
+            *(start(copy) for copy in jax.lax.optimization_barrier(jax.lax.stop_gradient([logits, logits]))),
+        )
         for i in sorted(self.formula.needs(self.results) - values.keys()):
             function, params, operands = self.formula.ops[i]
             assert function is not None
             if function in rows.REDUCTIONS:
-                arrays = jax.lax.stop_gradient(again[operands[0]]), *(values[j] for j in operands)
-                values[i] = again[i] = function(*params, *vary_alike(*arrays))
+                again = jax.lax.stop_gradient((gathered if function is rows.pick else summed)[operands[0]])
+                found = function(*params, *vary_alike(again, *(values[j] for j in operands)))
+                values[i] = summed[i] = gathered[i] = found
             else:
-                for known in (values, again):
+                for known in (values, summed, gathered):
                     known[i] = function(*params, *vary_alike(*(known[j] for j in operands)))
         shape = logits[0].shape[:-1]
         return {("result", op): jnp.broadcast_to(values[op], (*shape, values[op].shape[-1])) for op in self.results}

@@ -49,7 +49,12 @@ def _only(classes: int, fill: Any, x: Any) -> jax.Array:
     """`x` with a value for each class, and `fill` for the copies."""
     if x.shape[-1] <= classes:
         return jnp.broadcast_to(x, (*x.shape[:-1], classes))
-    return jnp.where(_counting(x) < classes, x, jnp.asarray(fill, x.dtype))
+    return jnp.where(_is_class(classes, x), x, jnp.asarray(fill, x.dtype))
+
+
+def _is_class(classes: int, x: Any) -> jax.Array:
+    """XLA folds the zero away. Without it, JAX would hoist this mask out of a loop, at the size of the logits."""
+    return _counting(x) < classes + 0 * jax.lax.stop_gradient(x[..., :1]).astype(jnp.int32)
 
 
 def _counting(x: Any) -> jax.Array:
@@ -61,11 +66,8 @@ def reduce(primitive: Any, params: Any, classes: int, again: Any, x: Any) -> jax
 
     def plain(x: Any) -> jax.Array:
         fill = {"reduce_sum": 0, "reduce_max": -jnp.inf, "reduce_min": jnp.inf}.get(primitive.name)
-        x = (
-            _only(classes, fill, x)
-            if x.shape[-1] == 1 or fill == 0 or (fill and jnp.issubdtype(x.dtype, jnp.floating))
-            else x
-        )
+        if x.shape[-1] == 1 or fill == 0 or (fill and jnp.issubdtype(x.dtype, jnp.floating)):
+            x = _only(classes, fill, x)
         return primitive.bind(x, **(dict(params) | {"axes": (x.ndim - 1,)}))[..., None]
 
     if primitive.name == "reduce_max" and x.dtype == jnp.float32:
@@ -94,7 +96,7 @@ def sum_of_exponentials(classes: int, again: Any, x: Any, shift: Any) -> jax.Arr
 @sum_of_exponentials.defjvp
 def _sum_of_exponentials_jvp(classes: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (_, x, shift), total = primals, sum_of_exponentials(classes, *primals)
-    return total, _only(classes, 0, jnp.exp(x - shift) * tangents[1]).sum(-1, keepdims=True) - total * tangents[2]
+    return total, (_only(classes, 0, jnp.exp(x - shift)) * tangents[1]).sum(-1, keepdims=True) - total * tangents[2]
 
 
 def pick(classes: int, fill: Any, clips: bool, again: Any, x: Any, label: Any) -> jax.Array:

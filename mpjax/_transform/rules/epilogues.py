@@ -84,6 +84,9 @@ def _bias(context: Context, step: Step) -> Sequence[Step]:
             continue
         readers = graph.consumers(result)
         is_attended = all(getattr(r, "rule", "") == "attention" and result not in r.invars[3:] for r in readers)
+        if is_attended and any(result in reader.invars[1:3] for reader in readers):
+            # Attention takes out what keys and values share before it rounds them, so their bias stays float32.
+            return widening(step, functools.partial(operations.biased, half, jnp.add), operands)
         if is_attended and is_row(found["bias"], result):
             return widening(step, functools.partial(_in_half, operations.add_in_matmul, half), operands)
         if len(readers) == 1 and readers[0].primitive.name in _CHEAP_TO_TRANSPOSE and size(found["x"]) == size(result):

@@ -54,9 +54,8 @@ def gradients(operands: Arrays, out: Any, pull: Any, scale: float, gated: bool, 
         q, out, pull = rows
         weights, kept = _weights(masks, keys), masks.get("kept", True)
         dropped = jnp.asarray(weights * kept, jnp.float32)
-        dropped = jnp.broadcast_to(
-            dropped, jnp.broadcast_shapes(dropped.shape, (*[1] * (q.ndim - 2), q.shape[-4], keys))
-        )
+        shape = jnp.broadcast_shapes(dropped.shape, (*[1] * (q.ndim - 2), q.shape[-4], keys))
+        dropped = jnp.broadcast_to(dropped, shape)
         sums = {"v": over_queries(dropped, pull)}
         if not gated and not of_bias:
             return {}, {}, sums

@@ -78,7 +78,10 @@ def _compared(graph: Graph, first: Projection) -> list[Projection]:
 
 
 def _centres(context: Context, dot: Step, side: int) -> bool:
-    """Not if the matrix is half already, and so exact; nor if a mask hides classes, which may hold anything."""
+    """Not if the matrix is half already, and so exact; nor if a mask hides classes, which may hold anything.
+
+    Nor under a soft cap, where trained logits share little, and XLA would store their cotangent in float32 to sum it.
+    """
     graph, least = context.graph, size(dot.outvars[0]) / 2
     stored: Any = graph.upstream(
         [dot.invars[side]], lambda var: graph.producer(var, "convert_element_type", "transpose")
@@ -87,7 +90,7 @@ def _centres(context: Context, dot: Step, side: int) -> bool:
         return False
     before_softmax = FUSIBLE - {"sub", "exp"}
     logits = graph.downstream(dot.outvars, lambda s: s.primitive.name in before_softmax and size(s.outvars[0]) >= least)
-    return not any(graph.producer(var, "select_n") for var in logits)
+    return not any(graph.producer(var, "select_n", "tanh") for var in logits)
 
 
 def _half_of(dot: Step) -> Any:

@@ -1,6 +1,7 @@
 """Turns a recognised loss's arrays into the operands of the chunked kernel, and its results back."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ from mpjax._transform.ops.halves import differentiated_as
 from mpjax._transform.ops.kernel import Arrays
 from mpjax._transform.rules.loss.weighted_sum import run_tail
 
-# XLA would align the classes itself, by copying the matrix, its gradient and the logits for every chunk.
-_ALIGNMENT = 8
+# XLA would align the classes itself, by copying the matrix, its gradient and the logits for every chunk. It needs a
+# multiple of 8 for each of the parts into which it splits a long sum.
+_ALIGNMENT = 64
 
 
 class Source(NamedTuple):
@@ -72,7 +74,10 @@ class Loss:
 
         # The total is affine in the results, so its gradient anywhere gives their weights.
         row = jax.lax.stop_gradient(operands["hidden", 0][..., :1])
-        zeros = {("result", op): jnp.zeros_like(row, dtype) for op, _, _, dtype in self.results}
+        zeros = {
+            ("result", op): jnp.repeat(jnp.zeros_like(row, dtype), math.prod(layout.split) // row.size, -1)
+            for op, layout, _, dtype in self.results
+        }
         smooth = {
             name: x for name, x in zeros.items() if jnp.issubdtype(x.dtype, jnp.floating) and self._is_summed(name[1])
         }
