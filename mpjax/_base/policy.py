@@ -3,15 +3,13 @@
 import dataclasses
 import re
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from mpjax._base.cast import cast_tree
 from mpjax._base.dtypes import BF16, F16, F32, FP8, parse_dtype, short_name
-
-T = TypeVar("T")
 
 _FIELDS = {
     spelling: field
@@ -87,15 +85,15 @@ class Policy:
         """Whether `disable` names that rule."""
         return bool(self.disable) and _rule_names(rule)[0] in self.disable
 
-    def cast_to_compute(self, tree: T) -> T:
+    def cast_to_compute[T](self, tree: T) -> T:
         """Casts the real floating leaves of `tree` to the working dtype, `half`."""
         return cast_tree(tree, self.half)
 
-    def cast_to_param(self, tree: T) -> T:
+    def cast_to_param[T](self, tree: T) -> T:
         """Casts the real floating leaves of `tree` to `param`."""
         return cast_tree(tree, self.param)
 
-    def cast_to_output(self, tree: T) -> T:
+    def cast_to_output[T](self, tree: T) -> T:
         """Casts the real floating leaves of `tree` to `output`, if the policy has one."""
         return tree if self.output is None else cast_tree(tree, self.output)
 

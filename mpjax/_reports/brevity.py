@@ -3,17 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from mpjax._reports.document import Paragraph
-
-T = TypeVar("T")
 
 UNNAMED = "(unnamed)"
 _NUMBER = re.compile(r"(\d+)")
 
 
-def alike(items: Iterable[T], name: Callable[[T], str], rest: Callable[[T], Hashable], full: bool) -> list[list[T]]:
+def alike[T](items: Iterable[T], name: Callable[[T], str], rest: Callable[[T], Hashable], full: bool) -> list[list[T]]:
     """Groups the items whose names differ only in numbers and whose `rest` is equal; with `full`, none."""
     groups = defaultdict(list)
     for index, item in enumerate(items):
@@ -63,7 +61,7 @@ def keep_patterns(layers: Iterable[str], names: Collection[str]) -> Iterator[str
             yield layer if is_plain else f"^{re.escape(layer)}$"
 
 
-def foremost(items: Sequence[T], limit: int, rank: Callable[[T], Any], full: bool) -> list[T]:
+def foremost[T](items: Sequence[T], limit: int, rank: Callable[[T], Any], full: bool) -> list[T]:
     """The `limit` items of the highest rank, in their own order; with `full`, all."""
     chosen = sorted(range(len(items)), key=lambda i: rank(items[i]), reverse=True)[: None if full else limit]
     return [items[i] for i in sorted(chosen)]

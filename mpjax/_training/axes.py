@@ -5,14 +5,13 @@ own. Under `pmap` and `check_vma=False` it does neither. Marking the weights as 
 """
 
 from collections.abc import Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import lax
 
 from mpjax._base.internals import varying_axes
 
-T = TypeVar("T")
 Axes = tuple[Hashable, ...]
 
 
@@ -47,7 +46,7 @@ def separate_axes(axes: Axes, asked: Axes | None) -> Axes:
     return tuple(axis for axis in others if axis in asked)
 
 
-def vary(tree: T, axes: Iterable[Hashable]) -> T:
+def vary[T](tree: T, axes: Iterable[Hashable]) -> T:
     """Marks every leaf as varying along the tracked `axes`."""
 
     def mark(x: Any) -> Any:

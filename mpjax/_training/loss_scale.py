@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,6 @@ from flax import struct
 
 from mpjax._base.paths import is_array
 from mpjax._transform.ops.scaling import check_range
-
-T = TypeVar("T")
 
 _MINIMUM, _MAXIMUM = 1, 2**24
 _NEW: Any = object()
@@ -73,11 +71,11 @@ class LossScale:
             good_steps=jnp.array(0, jnp.int32),
         )
 
-    def scale(self, tree: T) -> T:
+    def scale[T](self, tree: T) -> T:
         """Multiplies the floating leaves of `tree` by the scale. Half leaves come back as float32."""
         return _times(tree, jnp.asarray(self.value, jnp.float32))
 
-    def unscale(self, tree: T) -> T:
+    def unscale[T](self, tree: T) -> T:
         """Divides the floating leaves of `tree` by the scale. Half leaves come back as float32."""
         return _times(tree, 1 / jnp.asarray(self.value, jnp.float32))
 
@@ -99,7 +97,7 @@ def is_inexact(leaf: Any) -> bool:
     return isinstance(leaf, float) or (is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact))
 
 
-def _times(tree: T, factor: jax.Array) -> T:
+def _times[T](tree: T, factor: jax.Array) -> T:
     return jax.tree.map(lambda leaf: factor * leaf if is_inexact(leaf) else leaf, tree)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import importlib
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,10 +20,8 @@ from mpjax._training.weights import check_master_weights
 from mpjax._transform.api.keras_state import is_layer
 from mpjax._transform.api.nnx_state import is_nnx
 
-State = TypeVar("State")
 
-
-def initialize(
+def initialize[State](
     state: State, policy: Policy | str = "bf16", *, loss_scale: LossScale | float | None = None, model: Any = None
 ) -> State:
     """Returns `state` with the policy, the loss scale and the skip counters in one more field, `mpjax`.
@@ -77,7 +75,7 @@ def initialize(
     return _build(_plain_class(type(state)), fields)
 
 
-def to_plain_state(state: State) -> State:
+def to_plain_state[State](state: State) -> State:
     """Undoes `initialize`: returns the state in its own class, with float32 weights and moments.
 
     Example:

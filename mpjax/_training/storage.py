@@ -5,7 +5,7 @@ second moment at b2=0.999. Stochastic rounding keeps them on average, and needs 
 """
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,8 @@ from mpjax._base.dtypes import BF16, F32
 from mpjax._base.paths import is_floating, path_name
 from mpjax._trees.move import to
 
-T = TypeVar("T")
 
-
-def store(params: T, opt_state: Any, dtype: np.dtype) -> tuple[T, Any]:
+def store[T](params: T, opt_state: Any, dtype: np.dtype) -> tuple[T, Any]:
     """Moves the weights, and the optimizer's moments of them, between float32 and bfloat16."""
     source = F32 if dtype == BF16 else BF16
     shapes = {path_name(path): np.shape(leaf) for path, leaf in jax.tree.leaves_with_path(params)}
@@ -36,7 +34,7 @@ def store(params: T, opt_state: Any, dtype: np.dtype) -> tuple[T, Any]:
     return to(params, dtype, where=is_source), to(opt_state, dtype, where=is_moment)
 
 
-def widen_copies(params: Any, tree: T) -> T:
+def widen_copies[T](params: Any, tree: T) -> T:
     """`tree` with its bfloat16 copies of weights in float32. A moving average in bfloat16 soon stops moving."""
     if not any(is_floating(leaf) and leaf.dtype == BF16 for leaf in jax.tree.leaves(tree)):
         return tree
@@ -44,7 +42,7 @@ def widen_copies(params: Any, tree: T) -> T:
     return to(tree, F32, where=lambda _, leaf: leaf.dtype == BF16 and leaf.shape in shapes)
 
 
-def widen(tree: T) -> T:
+def widen[T](tree: T) -> T:
     """The float32 view of the bfloat16 leaves, inside a traced step."""
     return jax.tree.map(lambda x: x.astype(F32) if is_floating(x) and x.dtype == BF16 else x, tree)
 

@@ -7,7 +7,7 @@ read and written once, in place.
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,13 +31,11 @@ from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import Graph, Step, as_written, evaluate
 from mpjax._transform.ir.subsets import pick, put
 
-T = TypeVar("T")
-
 # A state of up to this many elements costs next to nothing to read, so nothing is assumed about it.
 _SMALL = 2**18
 
 
-def guarded_update(
+def guarded_update[T](
     apply: Callable[[T, Any], T],
     state: T,
     record: Record,

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 
@@ -20,9 +20,6 @@ from mpjax._transform.api.program import plan_call
 from mpjax._transform.api.wrapping import check_callable, wrap
 from mpjax._transform.ir.flatten import step_contents
 from mpjax._transform.ops import scaling
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def autocast(fun: Any = None, policy: Policy | str = "bf16", *, scaled: bool = False) -> Callable[..., Any]:
@@ -85,7 +82,7 @@ class _Mixed:
         return self.policy.cast_to_output(result)
 
 
-def full_precision(fun: Callable[P, R]) -> Callable[P, R]:
+def full_precision[**P, R](fun: Callable[P, R]) -> Callable[P, R]:
     """Marks a function whose products `autocast` leaves alone. Outside `autocast` it changes nothing.
 
     Example:

@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,6 @@ from mpjax._base.internals import is_eager, is_relu, open_jaxpr
 from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import Graph
 
-T = TypeVar("T")
-
 _CONSTANT_BYTES = 2**20  # Larger constants, such as weights in a closure, take too long to compare.
 _VARIANTS = 4  # A program whose numbers keep changing, as with a schedule in Python, is not compiled for each.
 _JAX = str(Path(jax.__file__).parent / "_src")
@@ -31,7 +29,7 @@ class _Incomparable(Exception):
     pass
 
 
-def remembered(jaxpr: Any, options: Hashable, make: Callable[[Graph], T]) -> T | None:
+def remembered[T](jaxpr: Any, options: Hashable, make: Callable[[Graph], T]) -> T | None:
     """`make(graph)`, or its result for an equal `jaxpr` and `options`. None under a trace, and for what is not kept."""
     if not is_eager() or jaxpr.effects:
         return None

@@ -7,7 +7,7 @@ import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from mpjax._base.internals import has_side_effects
 Atom = Any  # a Var or a Literal
 Step = Any  # a JaxprEqn, a Rewrite, or a product with its rounding
 
-T = TypeVar("T")
 
 REWRITE = Primitive("rewrite")
 
@@ -140,7 +139,7 @@ class Graph:
         return dataclasses.replace(self, steps=_in_order(list(steps))).pruned()
 
 
-def once_per_graph(analysis: Callable[..., T]) -> Callable[..., T]:
+def once_per_graph[T](analysis: Callable[..., T]) -> Callable[..., T]:
     """Remembers `analysis(graph, *args)` for as long as the graph lives."""
     found = weakref.WeakKeyDictionary[Graph, dict[Any, T]]()
 

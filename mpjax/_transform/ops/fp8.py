@@ -38,16 +38,19 @@ def dot(written: WrittenProduct, rounding: Rounding, a: Any, b: Any, on_card: bo
     """
     summed, _ = dict(written.params)["dimension_numbers"]
     last = tuple(range(-len(summed[0]), 0))
-    a, b = (jnp.moveaxis(x.astype(jnp.float32), axes, last) for x, axes in zip((a, b), summed))
+    a, b = (jnp.moveaxis(x, axes, last) for x, axes in zip((a, b), summed))
+    size_a, size_b = (abs(x).astype(jnp.float32) for x in (a, b))
+    # The kernel that makes a cotangent also finds its maxima. The barrier has it stored in half until they are known.
+    a, b = (jax.lax.optimization_barrier(a) if rounding.backward else a).astype(jnp.float32), b.astype(jnp.float32)
     rows, columns = (tuple(range(x.ndim - len(last))) for x in (a, b))
     if rounding.backward:
-        b_scales = _scales(abs(b).max(columns), FORWARD)
+        b_scales = _scales(size_b.max(columns), FORWARD)
         # A weight's gradient has one scale. Taking the maximum in this order needs no pass of its own.
-        largest = (abs(a).max(rows) * b_scales).max() if rounding.of_kernel else abs(_by(a, b_scales)).max(last)
+        largest = (size_a.max(rows) * b_scales).max() if rounding.of_kernel else _by(size_a, b_scales).max(last)
         a_scales = _scales(largest, GRADIENT)
         a, b = (_by(a, b_scales) * _spread(1 / a_scales, a)).astype(GRADIENT), _by(b, 1 / b_scales).astype(FORWARD)
     else:
-        a_scales, b_scales = (_scales(abs(x).max(last), FORWARD) for x in (a, b))
+        a_scales, b_scales = (_scales(x.max(last), FORWARD) for x in (size_a, size_b))
         a, b = ((x * _spread(1 / scales, x)).astype(FORWARD) for x, scales in ((a, a_scales), (b, b_scales)))
     # Without the barrier XLA merges dots that share an operand, or takes the casts into a kernel that runs in half.
     a, b = jax.lax.optimization_barrier((a, b) if on_card else (a.astype(jnp.float32), b.astype(jnp.float32)))
