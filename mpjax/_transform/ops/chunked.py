@@ -18,10 +18,13 @@ import jax.numpy as jnp
 from mpjax._transform.ir.formula import Formula, vary_alike
 from mpjax._transform.ir.subsets import put
 from mpjax._transform.ops import rows
+from mpjax._transform.ops.attention.layout import padded
 from mpjax._transform.ops.kernel import Arrays, pick
 from mpjax._transform.ops.product import rounded_einsum
 
 TOTAL = ("total", 0)
+# The columns by which a matmul is widened to subtract a number from each row. Tensor cores take 16 at a time.
+_EXTRA_COLUMNS = 16
 
 
 class Head(NamedTuple):
@@ -33,6 +36,7 @@ class Head(NamedTuple):
         stored: The type in which its logits leave the matmul.
         written: Their type in the program.
         matrix_axis: The contracted axis of its matrix.
+        label: The op of each row's label, if the logits are to be stored in half, relative to the label's.
     """
 
     op: int
@@ -40,6 +44,7 @@ class Head(NamedTuple):
     stored: Any
     written: Any
     matrix_axis: int
+    label: int | None = None
 
 
 def choose_chunks(rows: Sequence[int], width: int) -> tuple[int, int]:
@@ -105,14 +110,16 @@ class ChunkedRows:
         """The rows' results; and from their cotangents, the gradients of `wanted`."""
         (axis, count), operands = self.chunks, pick(operands, _swept(operands))
         length = operands["hidden", 0].shape[axis]
-        per_row = [name for name, x in operands.items() if name[0] != "matrix" and x.shape[axis] > 1]
-        of_classes = [name for name in operands if name[0] == "input" and name not in per_row]
         if not is_reference:  # once, not for each chunk. The reference's gradients must not be rounded.
             operands |= {
                 (kind, i): operands[kind, i].astype(head.half)
                 for i, head in enumerate(self.heads)
                 for kind in ("hidden", "matrix")
             }
+            for i, head in enumerate(self.heads):
+                operands |= {} if head.label is None else self._shifting(i, operands)
+        per_row = [name for name, x in operands.items() if not name[0].endswith("matrix") and x.shape[axis] > 1]
+        of_classes = [name for name in operands if name[0] == "input" and name not in per_row]
 
         def chunk(totals: Arrays, part: Any) -> tuple[Arrays, Any]:
             # Tied to the chunk, a mask of classes is not hoisted out of the loop at the size of the logits.
@@ -131,6 +138,20 @@ class ChunkedRows:
         values, gradients = jax.tree.map(lambda x: _join(x, axis, length), stacked)
         return values, gradients | totals
 
+    def _shifting(self, i: int, operands: Arrays) -> Arrays:
+        """A `shift` for each row, and a `wide matrix` with which the matmul subtracts it before it rounds.
+
+        The shift is about the label's logit. So the classes that compete with the label keep their digits in half,
+        however peaked the logits are. A negative one would take the largest logits further from zero.
+        """
+        head, hidden, matrix = self.heads[i], operands["hidden", i], operands["matrix", i]
+        assert head.label is not None
+        (label,) = self.formula.run({op: x for (kind, op), x in operands.items() if kind == "input"}, [head.label])
+        own = jnp.take(matrix if head.matrix_axis else matrix.T, label[..., 0].astype(jnp.int32), 0, mode="clip")
+        shift = (hidden.astype(jnp.float32) * own.astype(jnp.float32)).sum(-1, keepdims=True).astype(head.half)
+        wide = padded(matrix, head.matrix_axis, hidden.shape[-1] + _EXTRA_COLUMNS, 1)
+        return {("shift", i): jnp.where(jnp.isfinite(shift) & (shift > 0), shift, 0), ("wide matrix", i): wide}
+
     def _chunk(self, given: Arrays, wanted: Sequence[Any], cotangents: Arrays) -> tuple[Arrays, Arrays]:
         def product(i: int, subscripts: str, a: Any, b: Any, result: Any = jnp.float32) -> jax.Array:
             matrix = "vd" if self.heads[i].matrix_axis else "dv"
@@ -140,10 +161,13 @@ class ChunkedRows:
             values = self._row_wise(logits, given | changed)
             return pick(values, cotangents), values
 
-        logits = {
-            i: product(i, "...d,W->...v", given["hidden", i], given["matrix", i], h.stored)
-            for i, h in enumerate(self.heads)
-        }
+        def logits_of(i: int, head: Head) -> jax.Array:
+            if ("shift", i) not in given:
+                return product(i, "...d,W->...v", given["hidden", i], given["matrix", i], head.stored)
+            wide = jnp.concatenate([given["hidden", i], padded(-given["shift", i], -1, _EXTRA_COLUMNS)], -1)
+            return product(i, "...d,W->...v", wide, given["wide matrix", i], head.half)
+
+        logits = {i: logits_of(i, head) for i, head in enumerate(self.heads)}
         if not wanted:
             return self._row_wise(logits, given), {}
         others = pick(given, [name for name in wanted if name[0] not in ("hidden", "matrix")])
@@ -160,17 +184,14 @@ class ChunkedRows:
         """The formula's results. Reductions and gathers each read a copy of the work before them; see `rows`."""
 
         def start(logits: Arrays) -> dict[int, Any]:
-            heads = enumerate(self.heads)
-            whole = {
-                h.op: (logits[i] + given["offset", i] if ("offset", i) in given else logits[i]).astype(h.written)
-                for i, h in heads
-            }
-            return whole | {op: x for (kind, op), x in given.items() if kind == "input"}
+            found = {op: x for (kind, op), x in given.items() if kind == "input"}
+            for i, head in enumerate(self.heads):
+                offsets = [given[kind, i].astype(head.written) for kind in ("shift", "offset") if (kind, i) in given]
+                found[head.op] = sum(offsets, logits[i].astype(head.written))
+            return found
 
-        values, summed, gathered = (
-            start(logits),
-            *(start(copy) for copy in jax.lax.optimization_barrier(jax.lax.stop_gradient([logits, logits]))),
-        )
+        copies = jax.lax.optimization_barrier(jax.lax.stop_gradient([logits, logits]))
+        values, summed, gathered = map(start, [logits, *copies])
         for i in sorted(self.formula.needs(self.results) - values.keys()):
             function, params, operands = self.formula.ops[i]
             assert function is not None

@@ -29,7 +29,10 @@ class Kernel(Protocol):
         """The results, which must not depend on `wanted`, and what else the backward pass reads."""
 
     def backward(self, wanted: tuple[Any, ...], operands: Arrays, results: Arrays, saved: Any, pulls: Arrays) -> Arrays:
-        """The gradients of `wanted`, from the cotangents of those results that have one."""
+        """The gradients of `wanted`, from the cotangents of those results that have one.
+
+        A result that is larger than every operand is not kept for it, and arrives as zeros.
+        """
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -42,7 +45,9 @@ def _call_jvp(kernel: Kernel, primals: Any, tangents: Any) -> tuple[Arrays, Arra
     (operands,), given = primals, {name: x for name, x in tangents[0].items() if _is_tangent(x)}
     results, saved = _run(kernel, tuple(given), operands)
     zeros = {name: SymbolicZero(jax.typeof(x).to_tangent_aval()) for name, x in results.items()}
-    return results, zeros | (_bind(_tangent_p, kernel, tuple(given), results, operands, saved, given) if given else {})
+    largest = max(x.size for x in operands.values())
+    kept = {name: x if x.size <= largest else jnp.zeros_like(x) for name, x in results.items()}
+    return results, zeros | (_bind(_tangent_p, kernel, tuple(given), kept, operands, saved, given) if given else {})
 
 
 call.defjvp(_call_jvp, symbolic_zeros=True)

@@ -71,7 +71,9 @@ def reduce(primitive: Any, params: Any, classes: int, again: Any, x: Any) -> jax
         return primitive.bind(x, **(dict(params) | {"axes": (x.ndim - 1,)}))[..., None]
 
     if primitive.name == "reduce_max" and x.dtype == jnp.float32:
-        return _differentiated_as(plain, x, softmax_statistics(_only(classes, -jnp.inf, again))[0])
+        top, total = softmax_statistics(_only(classes, -jnp.inf, again))
+        # If the sum went unread, XLA would make this a reduction of its own, and store what the two share.
+        return _differentiated_as(plain, x, jnp.where(total > 0, top, jnp.nan))
     value = plain(again)
     return _differentiated_as(plain, x, value) if jnp.issubdtype(value.dtype, jnp.floating) else value
 

@@ -4,6 +4,7 @@ No particular loss is matched. Whatever is done to each row is lifted into a for
 time, so label smoothing, soft caps, z-losses, accuracy and comparisons with other logits come along.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
-from mpjax._base.dtypes import F32, HALVES
+from mpjax._base.dtypes import BF16, F32, HALVES
 from mpjax._base.internals import scopes
 from mpjax._transform.ir.axes import Layout, extent
 from mpjax._transform.ir.graph import Atom, Graph, Rewrite, Step
@@ -114,6 +115,15 @@ def _chunked(context: Context, dot: Step) -> Sequence[Step]:
         raise Mismatch("its shapes are symbolic")
     formula, extra = region.builder.finish((*row_axes, region.classes))
 
+    results = list(region.results)
+    tail = find_weighted_sum(graph, results, region.smooth, region.tainted)
+    if tail and np.float16 in halves and not any(SCALE_SCOPE in scopes(step) for step in tail.steps):
+        tail = None  # the weights would lack the loss scale, which only the backward pass then knows
+    sizes = [extent(axis) for axis in row_axes]
+    # Storing the logits in half takes a second copy of the matrix, which few rows would not repay.
+    repays = halves == [BF16] and math.prod(sizes) >= 2 * extent(first.depth)
+    label = region.label_of_plain_loss(tail) if tail and repays else None
+
     heads, sources, operands = [], [], []
     for found, half in zip(projections, halves):
         matrix, written = found.dot.invars[found.side], found.dot.outvars[0].aval.dtype
@@ -122,7 +132,7 @@ def _chunked(context: Context, dot: Step) -> Sequence[Step]:
             matrix, matrix_axis = transposed.invars[0], transposed.params["permutation"][matrix_axis]
         # Logits that are returned have to exist all at once, and are stored as plain casts would store them.
         stored = half if region.returns_logits and half != np.float16 else written
-        heads.append(Head(found.op, half, stored, written, matrix_axis))
+        heads.append(Head(found.op, half, stored, written, matrix_axis, label if stored == F32 else None))
         sources.append(
             Source(found.moves(row_axes), _centres(context, found.dot, found.side), not region.has_gradient(found))
         )
@@ -130,11 +140,6 @@ def _chunked(context: Context, dot: Step) -> Sequence[Step]:
     if not region.tainted.isdisjoint(atom for atom in operands if graph.producer(atom)):
         raise Mismatch("its logits are compared with other logits that follow from them")
 
-    results = list(region.results)
-    tail = find_weighted_sum(graph, results, region.smooth, region.tainted)
-    if tail and np.float16 in halves and not any(SCALE_SCOPE in scopes(step) for step in tail.steps):
-        tail = None  # the weights would lack the loss scale, which only the backward pass then knows
-    sizes = [extent(axis) for axis in row_axes]
     chunks = (0, 1) if region.returns_logits else choose_chunks(sizes, extent(first.depth))
     back: list[Any] = [
         (

@@ -100,6 +100,21 @@ class Region:
         reached = self.graph.downstream(head.dot.outvars, lambda step: step.primitive.name != "stop_gradient")
         return not self.results.keys().isdisjoint(reached)
 
+    def label_of_plain_loss(self, tail: Graph) -> int | None:
+        """The op of the label, if each row's loss has one and is only summed, by `tail`.
+
+        A log-probability that is returned, or made into a ratio, may be compared with one from another program.
+        """
+        builder, graph, summing = self.builder, self.graph, set(tail.steps)
+        for var in graph.downstream(self.smooth & self.results.keys(), summing.__contains__):
+            if size(var) > 1 and (var in graph.returned or not summing.issuperset(graph.consumers(var))):
+                return None
+        for var, (op, view) in self._values.items():
+            if var in self.smooth and not self.spans_classes(view) and builder.operands_of(op, "exp"):
+                return None
+        labels = (op.operands[1] for op in builder.ops if op.function is rows.pick)
+        return next((x for x in labels if builder.needs(x).isdisjoint(head.op for head in self._heads)), None)
+
     def _visit(self, step: Step, inside: Sequence[Var]) -> None:
         if is_auxiliary(step) and self.spans_classes(self._values[inside[0]][1]):
             self.results[step.outvars[0]], self.returns_logits = (*self._values[inside[0]], ()), True
