@@ -11,6 +11,7 @@ from jax._src import custom_partitioning, effects
 from jax._src.ad_util import stop_gradient_p
 from jax._src.core import NamedAxisEffect, trace_state_clean
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax._src.interpreters import partial_eval
 from jax._src.lib import cuda_versions
 from jax._src.nn import functions as nn_functions
 from jax._src.ops import special
@@ -94,7 +95,7 @@ def is_relu(eqn: Any) -> bool:
 def is_softmax(eqn: Any) -> bool:
     """Whether an equation is JAX's softmax or log-sum-exp, which from jax 0.12 have a derivative rule of their own."""
     names = (f"{name} at {special.__file__}" for name in ("_softmax", "_logsumexp_impl"))
-    return len(eqn.invars) == 1 and _is_own_rule(eqn, *names)
+    return _is_own_rule(eqn, *names) and all(x.aval.dtype == bool for x in eqn.invars[1:])
 
 
 def _is_own_rule(eqn: Any, *sources: str) -> bool:
@@ -120,6 +121,11 @@ def for_custom_partitioning(context: Any) -> Any | None:
         module.axis_context, device_assignment=(jax.local_devices()[0],) * count, abstract_mesh=mesh
     )
     return context.replace(module_context=module.replace(axis_context=axes))
+
+
+def lowerable(jaxpr: Any) -> Any:
+    """`jaxpr` with the high-level primitives, which some of JAX's functions bind from 0.12.2, expanded."""
+    return partial_eval.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
 
 
 def lower_custom_partitioning(context: Any, name: str, *args: Any, **params: Any) -> Any:

@@ -25,7 +25,9 @@ def emit(plan: Plan, *args: Any) -> list[Any]:
     def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
         return observer(plan, step, operands, plain) if observer else plain(step, operands)
 
-    return run_with_storage(plan.graph, plan.storage, args, run) if plan.rounds else evaluate(plan.graph, args, run)
+    if not plan.rounds:
+        return evaluate(plan.graph, args, run)
+    return run_with_storage(plan.graph, plan.storage, args, run, plan.site.observer is not None)
 
 
 def run_step(plan: Plan, step: Step, args: Sequence[Any]) -> Sequence[Any]:

@@ -53,6 +53,7 @@ def test_casts_are_those_of_jmp():
 
 
 @pytest.mark.parametrize("variant", [*RIVALS, *POLICIES])
+@pytest.mark.filterwarnings("ignore:mpjax runs none of this function's products in FP8")
 def test_every_variant_trains(variant):
     built = program(WORKLOADS["mlp"], variant, SMALL)
     state, batch, step = built.state(jax.random.key(0)), built.batch(jax.random.key(1)), jax.jit(built.step)

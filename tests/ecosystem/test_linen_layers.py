@@ -16,7 +16,7 @@ def plain(layer, x):
 
 
 def one_step(cell, x):
-    return cell((jnp.sin(x), jnp.cos(x)) if "LSTM" in type(cell).__name__ else jnp.sin(x), x)
+    return cell((jnp.tanh(x), jnp.tanh(-x)) if "LSTM" in type(cell).__name__ else jnp.tanh(x), x)
 
 
 def causal(layer, x):

@@ -25,7 +25,7 @@ def plain(layer, x):
 
 
 def one_step(cell, x):
-    return cell((jnp.sin(x), jnp.cos(x)) if "LSTM" in type(cell).__name__ else jnp.sin(x), x)
+    return cell((jnp.tanh(x), jnp.tanh(-x)) if "LSTM" in type(cell).__name__ else jnp.tanh(x), x)
 
 
 def case(*args, shape=ROWS, call=plain, **kwargs):

@@ -46,8 +46,9 @@ CASES = {
     "triplet_margin_loss": lambda loss, x: loss(x, TARGETS, -TARGETS),
 }
 
-# CTC has a product of four terms, NT-Xent asks for the highest precision, and sparsemax has a tiny one in its rule.
-KEPT = {"ctc_loss": 1, "ctc_loss_with_forward_probs": 1, "ntxent": 1, "multiclass_sparsemax_loss": 0}
+# CTC and the multiclass losses select with one-hots, and NT-Xent asks for the highest precision.
+KEPT = dict.fromkeys(["ntxent", "multiclass_hinge_loss", "multiclass_perceptron_loss"], 1)
+KEPT |= dict.fromkeys(["ctc_loss", "ctc_loss_with_forward_probs", "multiclass_sparsemax_loss"], 2)
 
 
 def test_every_loss_is_covered():

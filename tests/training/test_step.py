@@ -157,6 +157,7 @@ def test_compiles_once_and_donates_only_when_asked():
     assert_identical(kept.params, mlp_params())
 
 
+@pytest.mark.filterwarnings("ignore:mpjax runs none of this function's products in FP8")
 @pytest.mark.parametrize("policy", ["f16", "fp8", mpjax.Policy(param="bf16")])
 def test_works_from_shapes_alone(policy):
     plain = jax.eval_shape(lambda: TrainState.create(apply_fn=None, params=mlp_params(), tx=SGD))

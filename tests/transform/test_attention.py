@@ -9,6 +9,7 @@ from jax import lax
 
 import mpjax
 from mpjax._transform.ops.attention import flash
+from mpjax._transform.ops.define import define
 from tests.transform.helpers import (
     HALVES,
     TOLERANCE,
@@ -275,7 +276,11 @@ def test_kernels_run_on_each_shard(spec):
     given = {"q": q, "k": k, "v": v, "bias": normal(3, 1, 2, 2, T, T)}
     given |= dict(zip(("out", "normaliser"), flash.plain_forward(config, **given)), pull=q)
     mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("x", "y"))
-    sharded = jax.jit(flash.on_each_shard(flash.plain_backward, config, given))
+    kernel = flash.on_each_shard(flash.plain_backward, config, given)
+    types = [jax.typeof(given[name]) for name in ("q", "k", "v", "bias")]
+    sharded = jax.jit(
+        define("sharded", pytest.fail, lambda *_: types, backend=lambda *_: kernel, multiple_results=True).bind
+    )
     found = sharded(*(given | {"q": jax.device_put(q, jax.NamedSharding(mesh, spec))}).values())
     assert error(found, flash.plain_backward(config, **given)) < TOLERANCE["f16"]
 

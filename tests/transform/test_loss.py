@@ -72,14 +72,15 @@ RECOMPUTED = {
 }
 
 
-def largest(fun, *args):
-    def sizes(jaxpr):
-        for eqn in jaxpr.eqns:
-            yield from (var.aval.size for var in eqn.outvars)
-            for inner in jax.extend.core.jaxprs_in_params(eqn.params):
-                yield from sizes(inner)
+def equations(jaxpr):
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
 
-    return max(sizes(jax.make_jaxpr(fun)(*args).jaxpr))
+
+def largest(fun, *args):
+    return max(var.aval.size for eqn in equations(jax.make_jaxpr(fun)(*args).jaxpr) for var in eqn.outvars)
 
 
 @pytest.mark.parametrize("name", [*ONE_PASS, *RECOMPUTED])
@@ -220,3 +221,33 @@ def test_float16_gradients_follow_the_loss_scale(weight, scale, finish):
         error(mpjax.value_and_grad(loss, "f16")(*args, loss_scale=scale)[1], jax.grad(loss)(*args)) < TOLERANCE["f16"]
     )
     assert len(products(tuned(ONE_PASS["masked"], "f16"), PARAMS, LABELS)) == 3
+
+
+def ratio(p, y):
+    return jnp.exp(7 - entropy(logits(p), y)).mean(), ()
+
+
+@pytest.mark.parametrize(
+    ("loss", "stored"),
+    [
+        (lambda p, y: (masked(p, y), ()), "bfloat16"),
+        (lambda p, y: ((each := entropy(logits(p), y)).mean(), each), "float32"),
+        (ratio, "float32"),
+    ],
+    ids=["plain", "log-probabilities are returned", "ratio"],
+)
+def test_only_a_plain_loss_stores_its_logits_in_half(loss, stored):
+    jaxpr = jax.make_jaxpr(tuned(loss, has_aux=True))(PARAMS, LABELS).jaxpr
+    found = [eqn.outvars[0].aval for eqn in equations(jaxpr) if eqn.primitive.name == "rounded_dot_general"]
+    assert [aval.dtype for aval in found if aval.shape == (B, T // 4, V)] == [stored]
+
+
+def test_peaked_logits_lose_nothing_by_being_stored_in_half():
+    """The operands are exact in bfloat16, so that all error is the logits' own."""
+    h, w = (x.astype(jnp.bfloat16).astype(jnp.float32) for x in (PARAMS["h"], 40 * PARAMS["w"]))
+    labels = (h @ w).argmax(-1)
+
+    def loss(w):
+        return entropy(h @ w, labels).mean()
+
+    assert error(tuned(loss)(w), jax.value_and_grad(loss)(w)) < 0.01

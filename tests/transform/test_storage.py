@@ -79,10 +79,12 @@ def test_max_pool_matches_jax_at_ties(window, strides, padding):
     np.testing.assert_array_equal(found, expected)
     np.testing.assert_allclose(pull(jnp.cos(found))[0], expected_pull(jnp.cos(found))[0], atol=1e-6)
 
-    def second(pool):
-        return jax.grad(lambda x: (jax.grad(lambda x: jnp.sin(pool(x)).sum())(x) * normal(1, *x.shape)).sum())(x)
-
-    np.testing.assert_allclose(second(indexed), second(pool), atol=1e-5)
+    # JAX's own second derivative breaks ties in two ways, so the oracle is built from its first.
+    chosen, direction = jax.jacrev(pool)(x).reshape(-1, x.size), normal(1, *x.shape)
+    second = jax.grad(lambda x: (jax.grad(lambda x: jnp.sin(indexed(x)).sum())(x) * direction).sum())(x)
+    np.testing.assert_allclose(
+        second.ravel(), -jnp.sin(expected).ravel() * (chosen @ direction.ravel()) @ chosen, atol=1e-5
+    )
 
 
 def test_a_residual_convolutional_net():
@@ -135,3 +137,18 @@ def test_an_activation_stores_one_half_value(activation):
         return (activation(x @ w) @ w).sum()
 
     assert saved_bytes(mpjax.autocast(fun), W[0], X) <= X.size * 2
+
+
+def test_a_callback_in_a_checkpoint_runs_as_often_as_in_jax():
+    def calls(grad):
+        seen = []
+
+        def cell(h, i):
+            jax.debug.callback(lambda i: seen.append(int(i)), i)
+            return jnp.tanh(h @ W[0]), None
+
+        jax.jit(grad(lambda x: jax.lax.scan(jax.checkpoint(cell), x, jnp.arange(2))[0].sum()))(X).block_until_ready()
+        jax.effects_barrier()
+        return sorted(seen)
+
+    assert calls(mpjax.grad) == calls(jax.grad)

@@ -31,7 +31,9 @@ class PerShard:
     def __call__(self, *args: Any) -> list[Any]:
         """The kernel's results."""
         (call,) = jax.make_jaxpr(self.fun)(*args).eqns
-        return _per_shard_p.bind(*args, layout=self.layout, **call.params)
+        return _per_shard_p.bind(
+            *args, layout=self.layout, **call.params | {"call": internals.lowerable(call.params["call"])}
+        )
 
 
 def per_shard(

@@ -36,10 +36,10 @@ def find_activation(graph: Graph, last: Step, is_input: Callable[[Atom], bool]) 
 
     if not visit(last, 0) or len(arrays) != 1:
         return None
-    inner = [*arrays, *(var for step in steps if step is not last for var in step.outvars)]
+    inner = [*arrays, *(var for step in steps for var in step.outvars if var is not last.outvars[0])]
     if any(var in graph.returned or not steps.keys() >= set(graph.consumers(var)) for var in inner):
         return None
-    return Graph([*arrays, *scalars], list(steps), last.outvars, {})
+    return Graph([*arrays, *scalars], list(steps), last.outvars[:1], {})
 
 
 def has_steep_slope(activation: Graph) -> bool:

@@ -52,7 +52,8 @@ def _activation(context: Context, step: Step) -> Sequence[Step]:
             half, lambda *args: evaluate(activation, args)[0], x, rest[: len(bias)], rest[len(bias) :]
         )
 
-    return widening(step, run, [product, *bias, *scalars])
+    (rewrite,) = widening(step, run, [product, *bias, *scalars])
+    return [rewrite.replace(outvars=step.outvars[:1])]
 
 
 def _in_half(add: Callable[..., Any], half: Any, *terms: Any) -> Any:

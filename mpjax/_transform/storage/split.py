@@ -14,8 +14,9 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Var
 
-from mpjax._base.internals import can_checkpoint, varying_axes
+from mpjax._base.internals import can_checkpoint, has_side_effects, varying_axes
 from mpjax._transform.analysis.streams import norm_inputs
+from mpjax._transform.ir import nested
 from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import Graph, Step, evaluate, variables
 from mpjax._transform.ir.subsets import of_some, pick, put
@@ -29,14 +30,19 @@ from mpjax._transform.storage.in_place import is_worth_updating
 Run = Callable[[Step, Sequence[Any]], Sequence[Any]]
 
 
-def run_with_storage(graph: Graph, storage: Storage, args: Sequence[Any], run: Run) -> list[Any]:
-    """`evaluate(graph, args, run)`, with the same derivative from fewer stored bytes."""
+def run_with_storage(graph: Graph, storage: Storage, args: Sequence[Any], run: Run, adds_effects: bool) -> list[Any]:
+    """`evaluate(graph, args, run)`, with the same derivative from fewer stored bytes. `run` may add effects."""
     if storage.why_not:
         return evaluate(graph, args, run)
+
+    def may_be_split(step: Step) -> bool:
+        """Under a second checkpoint, the effects inside a first would be repeated more often than JAX repeats them."""
+        return can_checkpoint(step) and not ((adds_effects or has_side_effects(step)) and _holds_checkpoint(step))
+
     # A step with an effect that `jax.checkpoint` forbids runs as it is, between stretches that are treated apart.
     values: dict[Any, Any] = graph.constants | dict(zip(graph.inputs, args, strict=True))
     done = set[Step]()
-    for is_plain, group in itertools.groupby(graph.steps, can_checkpoint):
+    for is_plain, group in itertools.groupby(graph.steps, may_be_split):
         steps = list(group)
         done.update(steps)
         inputs = list(dict.fromkeys(x for step in steps for x in variables(step.invars) if x in values))
@@ -48,6 +54,11 @@ def run_with_storage(graph: Graph, storage: Storage, args: Sequence[Any], run: R
         found = _with_own_derivative(compute, part.inputs, storage)(*operands) if is_plain else compute(operands)
         values.update(zip(outputs, found, strict=True))
     return [values[atom] if isinstance(atom, Var) else atom.val for atom in graph.outputs]
+
+
+def _holds_checkpoint(step: Step) -> bool:
+    inner = (step for body in nested.bodies(step) for step in body.graph.steps)
+    return step.primitive.name == "remat2" or any(map(_holds_checkpoint, inner))
 
 
 def _with_own_derivative(compute: Callable[..., list[Any]], inputs: Sequence[Var], storage: Storage) -> Any:
