@@ -119,7 +119,7 @@ class ChunkedRows:
             for i, head in enumerate(self.heads):
                 operands |= {} if head.label is None else self._shifting(i, operands)
         per_row = [name for name, x in operands.items() if not name[0].endswith("matrix") and x.shape[axis] > 1]
-        of_classes = [name for name in operands if name[0] == "input" and name not in per_row]
+        of_classes = [name for name in operands if name[0] == "input" and name not in per_row and not is_reference]
 
         def chunk(totals: Arrays, part: Any) -> tuple[Arrays, Any]:
             # Tied to the chunk, a mask of classes is not hoisted out of the loop at the size of the logits.
