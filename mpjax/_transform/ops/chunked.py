@@ -124,12 +124,12 @@ class ChunkedRows:
         def chunk(totals: Arrays, part: Any) -> tuple[Arrays, Any]:
             # Tied to the chunk, a mask of classes is not hoisted out of the loop at the size of the logits.
             shared, _ = jax.lax.optimization_barrier((pick(operands, of_classes), part[2]))
-            values, found = self._chunk(operands | shared | part[0], wanted, part[1])
+            values, found = self._chunk(operands | shared | part[0], wanted, part[1], is_reference)
             return {name: total + found.pop(name) for name, total in totals.items()}, (values, found)
 
         totals = {name: jnp.zeros_like(operands[name], jnp.float32) for name in wanted if name not in per_row}
         if count == 1:
-            return self._chunk(operands, wanted, cotangents)
+            return self._chunk(operands, wanted, cotangents, is_reference)
         parts = {name: _divide(operands[name], axis, count, "edge") for name in per_row}
         weights = {name: _divide(x, axis, count, "constant") for name, x in cotangents.items()}
         totals, stacked = jax.lax.scan(
@@ -152,7 +152,9 @@ class ChunkedRows:
         wide = padded(matrix, head.matrix_axis, hidden.shape[-1] + _EXTRA_COLUMNS, 1)
         return {("shift", i): jnp.where(jnp.isfinite(shift) & (shift > 0), shift, 0), ("wide matrix", i): wide}
 
-    def _chunk(self, given: Arrays, wanted: Sequence[Any], cotangents: Arrays) -> tuple[Arrays, Arrays]:
+    def _chunk(
+        self, given: Arrays, wanted: Sequence[Any], cotangents: Arrays, is_reference: bool
+    ) -> tuple[Arrays, Arrays]:
         def product(i: int, subscripts: str, a: Any, b: Any, result: Any = jnp.float32) -> jax.Array:
             matrix = "vd" if self.heads[i].matrix_axis else "dv"
             return rounded_einsum(subscripts.replace("W", matrix), a, b, self.heads[i].half, result)
@@ -169,7 +171,7 @@ class ChunkedRows:
 
         logits = {i: logits_of(i, head) for i, head in enumerate(self.heads)}
         if not wanted:
-            return self._row_wise(logits, given), {}
+            return self._row_wise(logits, given, is_reference), {}
         others = pick(given, [name for name in wanted if name[0] not in ("hidden", "matrix")])
         _, pullback, values = jax.vjp(row_wise, logits, others, has_aux=True)
         dlogits, found = pullback(cotangents)
@@ -180,8 +182,11 @@ class ChunkedRows:
                 found[kind, i] = product(i, "...v,...d->W", dlogits[i].astype(self.heads[i].half), given["hidden", i])
         return values, found
 
-    def _row_wise(self, logits: Arrays, given: Arrays) -> Arrays:
-        """The formula's results. Reductions and gathers each read a copy of the work before them; see `rows`."""
+    def _row_wise(self, logits: Arrays, given: Arrays, is_reference: bool = False) -> Arrays:
+        """The formula's results. Reductions and gathers each read a copy of the work before them; see `rows`.
+
+        The reference's do not, since the copies have no derivative if a scan drops the rules that supply it.
+        """
 
         def start(logits: Arrays) -> dict[int, Any]:
             found = {op: x for (kind, op), x in given.items() if kind == "input"}
@@ -197,6 +202,7 @@ class ChunkedRows:
             assert function is not None
             if function in rows.REDUCTIONS:
                 again = jax.lax.stop_gradient((gathered if function is rows.pick else summed)[operands[0]])
+                again = values[operands[0]] if is_reference else again
                 found = function(*params, *vary_alike(again, *(values[j] for j in operands)))
                 values[i] = summed[i] = gathered[i] = found
             else:
