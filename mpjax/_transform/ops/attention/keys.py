@@ -12,6 +12,8 @@ from mpjax._transform.ops.centring import if_harmless
 from mpjax._transform.ops.define import define
 
 _SAMPLES = 16
+# The centre is the mean of two keys, but at most this many times the smaller, in case the other is an outlier.
+_NEAR = 1.25
 
 
 def centre_of(x: Any, seen: Any, half: Any, *, every: bool = False) -> jax.Array:
@@ -32,7 +34,8 @@ def centre_of(x: Any, seen: Any, half: Any, *, every: bool = False) -> jax.Array
         places = (counts[..., None, :, :, :] < ranks[..., None, :, :]).sum(-3)
         sample = jnp.where(total > 0, jnp.take_along_axis(x, places, -3, mode="clip"), 0)
     first, second = sample[..., :1, :, :], sample[..., 1:2, :, :]
-    centre = jnp.where(jnp.sign(first) == jnp.sign(second), jnp.where(abs(first) < abs(second), first, second), 0)
+    size = jnp.fmin(abs(first + second) / 2, _NEAR * jnp.fmin(abs(first), abs(second)))
+    centre = jnp.where(jnp.sign(first) == jnp.sign(second), jnp.sign(first) * size, 0)
     others = (x if seen is None else jnp.where(seen, x, 0)) if every else sample
     return if_harmless(centre, others, half, -3, -1)
 

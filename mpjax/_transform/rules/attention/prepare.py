@@ -99,10 +99,11 @@ class Attention:
             centre = keys.centre_of(k, seen, self.half, every=self.mixed)
             # The softmax cancels the centre's score, unless it meets scores that do not have it.
             fills = [term.number for term in hiding if term.replaces]
-            meets_fill = fills and (max(fills) > -HIDES or any(term.adds for term in hiding))
-            k = k - centre
-            if hiding != blocked.on_scores or meets_fill or self.sink is not None:
-                operands["offset"] = row_dots(q, centre[..., None, :])
+            k, offset = k - centre, row_dots(q, centre[..., None, :])
+            if hiding != blocked.on_scores or max(fills, default=-HIDES) > -HIDES or self.sink is not None:
+                operands["offset"] = offset
+            elif fills and any(term.adds for term in hiding):
+                operands["offset"] = jnp.where(live, 0, offset)
         if self.sink is not None:
             (operands["sink"],) = self.formula.run(inputs, [self.sink])
         if self.centres and not blocked.on_weights and self.sink is None:
