@@ -62,7 +62,10 @@ def run_step(plan: Plan, step: Step, args: Sequence[Any]) -> Sequence[Any]:
 
 def _traced(plan: Plan) -> Any:
     if not plan.jaxpr:
-        plan.jaxpr = jax.make_jaxpr(functools.partial(emit, plan))(*(var.aval for var in plan.graph.inputs))
+        run, types = functools.partial(emit, plan), [var.aval for var in plan.graph.inputs]
+        plan.jaxpr = jax.make_jaxpr(run)(*types)
+        if plan.jaxpr.consts:  # a rewrite made an array, which the body of a checkpoint cannot hold but a call can
+            plan.jaxpr = jax.make_jaxpr(jax.jit(run))(*types)
     return plan.jaxpr
 
 

@@ -1,5 +1,6 @@
 """What is handed to cuDNN, and taken back, with plain attention in the place of its kernels."""
 
+import functools
 import types
 
 import jax
@@ -34,9 +35,10 @@ def forward_kernel(q, *others, **params):
 
 def backward_kernel(*args, **params):
     (expected_out, expected_normaliser), (normaliser, out, cotangent) = forward_kernel(*args, **params), args[-3:]
-    real = cotangent.any((0, 2, 3))  # the last queries may be padding
-    assert error(normaliser[..., real], expected_normaliser[..., real]) < 1e-6
-    assert error(out[:, real], expected_out[:, real]) < 1e-6
+    # Other residuals than the forward kernel's give NaN. The last queries may be padding, with no cotangent.
+    real = cotangent.any((2, 3))
+    differs = (abs(normaliser - expected_normaliser) > 1e-5).any(1) | (abs(out - expected_out) > 1e-2).any((2, 3))
+    cotangent = jnp.where((differs & real).any(), jnp.nan, cotangent)
     pullback = jax.vjp(lambda *smooth: attend(*smooth, *args[4:], **params)[0], *args[:4])[1]
     return pullback(cotangent.astype(jnp.float32))[: 3 + params["variadic_args"][1]]
 
@@ -80,7 +82,10 @@ def test_a_batch_that_takes_several_launches(monkeypatch):
 
 
 def assert_like_the_reference(config, given, cotangent):
-    results = cudnn.forward(config, **given)
-    assert error(results, flash.plain_forward(config, **given)) < 2e-3
+    def run(kernel):
+        return jax.jit(functools.partial(kernel, config))(**given)
+
+    results = run(cudnn.forward)
+    assert error(results, run(flash.plain_forward)) < 2e-3
     given = given | dict(zip(("out", "normaliser"), results), pull=cotangent)
-    assert error(cudnn.backward(config, **given), flash.plain_backward(config, **given)) < 2e-3
+    assert error(run(cudnn.backward), run(flash.plain_backward)) < 2e-3

@@ -39,10 +39,10 @@ class Transfer(NamedTuple):
 
 
 def transfers(plan, opcodes):
-    """Each array that collectives with these opcodes produce."""
+    """Each array that collectives with these opcodes produce, outside conditionals."""
     found = []
     for k in plan.kernels:
-        if k.kind == "collective" and k.op.opcode.startswith(opcodes):
+        if k.kind == "collective" and k.op.opcode.startswith(opcodes) and "/cond/" not in k.op.attributes:
             count = len(k.op.operands)
             repeats_operands = len(k.op.shapes) >= 2 * count  # as the start of an asynchronous one does
             shapes = k.op.shapes[count : 2 * count] if repeats_operands else k.op.shapes

@@ -9,7 +9,7 @@ from jax import P
 
 import mpjax
 from benchmarks.steps import h100
-from mpjax._check.attention import ATTENTION, attention_inputs, layer
+from mpjax._check.attention import ATTENTION, LEARNS_BIAS, attention_inputs, layer
 from tests.gpu import helpers
 from tests.h100.reading import (
     GATHERS,
@@ -40,13 +40,15 @@ def block_of(name):
 
 
 @pytest.mark.parametrize("name", ATTENTION)
-def test_each_mask_takes_one_call_each_way(name):
+def test_the_calls_that_each_mask_takes(name):
     plan = h100.plan(mpjax.value_and_grad(loss_of(block_of(name))), *shapes(name, length=1024))
-    # A bias of unknown origin may hide whole rows. Their gradient takes a second call, which runs only if it does.
-    spare = name == "learned_bias"
-    assert attention_calls(plan) == (1, 1 + spare)
-    assert (" conditional(" in plan.hlo) == spare
-    assert largest_result(plan) < 8 * 4 * 1024 * 1024, "something is as large as the scores"
+    # Dropout takes a call with its mask and one without.
+    assert attention_calls(plan) == ((2, 2) if "dropout" in name else (1, 1))
+    # A learned bias may hide whole rows. Their gradient is computed only if it does.
+    assert (" conditional(" in plan.hlo) == (name in LEARNS_BIAS)
+    # Under those, and under two added masks, such rows weigh their keys unequally, and need the scores' gradient.
+    if name not in (*LEARNS_BIAS, "causal_padded_added"):
+        assert largest_result(plan) < 8 * 4 * 1024 * 1024, "something is as large as the scores"
 
 
 @pytest.mark.parametrize("name", ["unmasked", "causal", "padded", "relative_bias"])
@@ -67,6 +69,7 @@ def test_an_empty_batch_compiles():
     assert attention_calls(plan) == (0, 0)
 
 
+@pytest.mark.filterwarnings("ignore:mpjax runs none of this function's products in FP8")
 @pytest.mark.parametrize(("policy", "dtype"), [("f16", "f16"), ("fp8", "bf16")])
 def test_other_policies_call_cudnn_in_their_half_type(policy, dtype):
     plan = h100.plan(helpers.value_and_grad(loss_of(block_of("padded")), policy), *shapes("padded"))
@@ -81,8 +84,8 @@ def test_fixed_masks_skip_the_hidden_blocks():
     assert (causal / unmasked, windowed / unmasked) == pytest.approx((1 / 2, 1 / 4 - 1 / 32))
 
 
-@pytest.mark.parametrize(("fuse", "calls"), [(None, 0), (True, 1)])
-def test_autocast_fuses_on_request(fuse, calls):
+@pytest.mark.parametrize(("fuse", "calls"), [(None, 1), (False, 0)])
+def test_autocast_fuses_by_default(fuse, calls):
     fast = mpjax.autocast(loss_of(block_of("causal")), mpjax.Policy(fuse=fuse))
     assert attention_calls(h100.plan(jax.grad(fast), *shapes("causal"))) == (calls, calls)
 
@@ -170,8 +173,11 @@ def test_meshes(name, layout, explicit):
         plan_on(mesh, grad(loss), shapes(name), specs) for grad in (mpjax.value_and_grad, jax.value_and_grad)
     )
     assert attention_calls(plan) == (1, 1)
-    assert traffic(transfers(plan, GATHERS)) <= traffic(transfers(plain, GATHERS))
-    assert elements(transfers(plan, SUMS)) <= 1.01 * elements(transfers(plain, SUMS))
+    # Along a divided sequence, the keys and values that give the centres cross too; and a learned bias, which is
+    # searched for hidden rows.
+    samples, bias = (2 * 19 * 2 * 4 * 64, 3 * 4 * 128**2 * (name in LEARNS_BIAS)) if layout == "sequence" else (0, 0)
+    assert traffic(transfers(plan, GATHERS)) <= traffic(transfers(plain, GATHERS)) + 4 * (samples + bias)
+    assert elements(transfers(plan, SUMS)) <= 1.01 * elements(transfers(plain, SUMS)) + samples
 
 
 @pytest.mark.parametrize("name", ["causal", "padded", "learned_bias"])

@@ -1,4 +1,4 @@
-"""A bias and an activation run inside the matmul, and their backward pass in one kernel."""
+"""An activation between two matmuls costs one pass over memory, and its derivative runs inside a matmul."""
 
 import math
 import re
@@ -20,32 +20,25 @@ def epilogues(plan):
 
 
 @pytest.mark.parametrize(
-    ("name", "policy", "epilogue"),
-    [
-        ("gelu", "bf16", "BIAS_GELU_AUX"),
-        ("gelu", "f16", "BIAS_GELU_AUX"),
-        ("gelu_by_hand", "bf16", "BIAS_GELU_AUX"),
-        ("relu", "bf16", "BIAS_RELU"),
-        ("gelu_exact", "bf16", "BIAS"),
-    ],
+    ("name", "policy"),
+    [("gelu", "bf16"), ("gelu", "f16"), ("gelu_by_hand", "bf16"), ("relu", "bf16"), ("gelu_exact", "bf16")],
 )
-def test_training(name, policy, epilogue):
+def test_training(name, policy):
     rows, width = (16, 1024), 384
     loss, arrays = feed_forward(name, rows, width)
     plan = h100.plan(helpers.value_and_grad(loss, policy), arrays)
     hidden = math.prod(rows) * 4 * width
-    assert epilogues(plan) == {epilogue}
     assert plan.flops("matmul") == pytest.approx(6 * 2 * hidden * width)
     passes = [
         k for k in plan.kernels if k.kind == "memory" and any(dims[-1:] == (4 * width,) for _, dims in k.op.shapes)
     ]
-    assert sum(k.bytes >= 2 * hidden for k in passes) == (2 if epilogue == "BIAS" else 1)
+    assert sum(k.bytes >= 2 * hidden for k in passes) == 2  # the activation, and the sum for the bias's gradient
     assert not any(dtype == "f32" and math.prod(dims) == hidden for k in plan.kernels for dtype, dims in k.op.shapes)
 
 
-def test_inference():
-    loss, arrays = feed_forward("gelu")
-    assert epilogues(h100.plan(mpjax.autocast(loss), arrays)) == {"BIAS_GELU"}
+def test_cublaslt_takes_in_a_bias_and_a_relu():
+    loss, arrays = feed_forward("relu")
+    assert epilogues(h100.plan(mpjax.value_and_grad(loss), arrays, flags="tuned")) == {"BIAS_RELU"}
 
 
 @pytest.mark.parametrize(("rows", "width"), [((3, 197), 128), ((4, 64), 125)])

@@ -50,7 +50,8 @@ def test_working_memory(name, policy, rival, ratio):
 
 @pytest.mark.parametrize(("name", "depth"), [("encoder", 1 / 2), ("bert", 1 / 6), ("moe", 1 / 4)])
 def test_working_memory_of_other_transformers(name, depth):
-    assert step_plan(name, "bf16", depth).working_gib <= 0.80 * step_plan(name, "expert", depth).working_gib
+    mine, experts = (step_plan(name, variant, depth, "tuned").working_gib for variant in ("bf16", "expert"))
+    assert mine <= 0.80 * experts
 
 
 @pytest.mark.parametrize("name", ["dropout", "softcap"])

@@ -367,3 +367,8 @@ def test_a_late_division_that_broadcasts_its_numerator():
         return (weights @ p["v"][:, :, 0, :1]) / weights.sum(-1)[:, None]
 
     assert misses(fun, INPUTS, VALID) == ["its weights are not a plain softmax"]
+
+
+@pytest.mark.parametrize("name", ["padding", "relative table", "alibi", "soft cap", "dropout"])
+def test_inside_a_checkpoint(name):
+    assert_matches_float32(jax.checkpoint(as_loss(FUSED[name][0])), INPUTS, VALID)

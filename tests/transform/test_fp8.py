@@ -37,8 +37,8 @@ def test_all_three_passes_round_as_specified(any_size, magnitude):
     (x8, of_rows), (w8, of_columns) = ((rounded(y, E4M3, i), scales(y, E4M3, i)) for y, i in ((x, 1), (w, 0)))
     dx = rounded(np.float64(ct) * of_columns, E5M2, 1) @ (w8 / of_columns).T
     dw = (x8 / of_rows).T @ rounded(np.float64(ct) * of_rows, E5M2, None)
-    for found, expected in zip((out, *pull(ct)), ((x8 @ w8).astype(jnp.bfloat16), dx.astype(jnp.bfloat16), dw)):
-        assert error(found, expected.astype(np.float32)) < 1e-5
+    for found, expected in zip((out, *pull(ct)), (x8 @ w8, dx, dw)):
+        assert error(found, expected.astype(jnp.bfloat16).astype(np.float32)) < 1e-5
 
 
 @pytest.mark.parametrize("junk", [1e6, 1e30, np.inf])

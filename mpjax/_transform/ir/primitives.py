@@ -68,6 +68,12 @@ def is_elementwise(eqn: Any) -> bool:
     return eqn.primitive.name in ELEMENTWISE
 
 
+def is_on_mesh(atom: Any) -> bool:
+    """Whether a value's type shows that XLA may divide it among devices."""
+    mesh = getattr(atom.aval, "sharding", None) and atom.aval.sharding.mesh
+    return bool(mesh) and any(count > 1 and axis not in mesh.manual_axes for axis, count in mesh.shape.items())
+
+
 def size(atom: Any) -> int:
     """The number of elements of a variable or literal."""
     return count(getattr(atom.aval, "shape", ()))

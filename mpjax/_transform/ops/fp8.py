@@ -8,6 +8,7 @@ import numpy as np
 
 from mpjax._transform.ir.primitives import count
 from mpjax._transform.ops.rounding import Rounding, WrittenProduct
+from mpjax._transform.ops.target import Target
 
 FORWARD = np.dtype(jnp.float8_e4m3fn)
 GRADIENT = np.dtype(jnp.float8_e5m2)
@@ -30,7 +31,7 @@ def gains(eqn: Any) -> bool:
     )
 
 
-def dot(written: WrittenProduct, rounding: Rounding, a: Any, b: Any, on_card: bool) -> jax.Array:
+def dot(written: WrittenProduct, rounding: Rounding, a: Any, b: Any, target: Target) -> jax.Array:
     """The product of two half operands in 8 bits. In the backward pass the first is a cotangent.
 
     The second is then scaled as it was in the forward pass, which is along the axis that is now summed. Its scales
@@ -53,17 +54,18 @@ def dot(written: WrittenProduct, rounding: Rounding, a: Any, b: Any, on_card: bo
         a_scales, b_scales = (_scales(x.max(last), FORWARD) for x in (size_a, size_b))
         a, b = ((x * _spread(1 / scales, x)).astype(FORWARD) for x, scales in ((a, a_scales), (b, b_scales)))
     # Without the barrier XLA merges dots that share an operand, or takes the casts into a kernel that runs in half.
-    a, b = jax.lax.optimization_barrier((a, b) if on_card else (a.astype(jnp.float32), b.astype(jnp.float32)))
+    a, b = jax.lax.optimization_barrier((a, b) if target.is_cuda else (a.astype(jnp.float32), b.astype(jnp.float32)))
+    # Half loses nothing beside 8-bit operands, but devices must sum a weight's gradient in float32.
+    emitted = jnp.float32 if rounding.of_kernel and target.partitioned else rounding.half
     total = written(
         a,
         b,
         dimension_numbers=(tuple(tuple(x.ndim + i for i in last) for x in (a, b)), ((), ())),
         # The default precision selects fast accumulation, which is too coarse for gradients.
         precision=(jax.lax.Precision.HIGHEST,) * 2 if rounding.backward else None,
-        preferred_element_type=rounding.half if on_card and not rounding.of_kernel else jnp.float32,
+        preferred_element_type=emitted if target.is_cuda else jnp.float32,
     )
-    total = total if rounding.of_kernel else total.astype(rounding.half)
-    total = total.astype(jnp.float32) * _spread(a_scales, total)
+    total = total.astype(emitted).astype(jnp.float32) * _spread(a_scales, total)
     return (total if rounding.backward else _by(total, b_scales)).astype(rounding.result)
 
 

@@ -25,7 +25,7 @@ def lower_product(context: Any, *args: Any, written: WrittenProduct, rounding: R
     def compute(a: Any, b: Any, *rest: Any) -> jax.Array:
         a = a.astype(rounding.half)
         if rounding.fp8 and target.has_fp8:
-            return fp8.dot(written, rounding, a, b.astype(rounding.half), target.is_cuda)
+            return fp8.dot(written, rounding, a, b.astype(rounding.half), target)
         if partitioning:
             return _kernel_gradient(written, rounding.result, a, b.astype(rounding.half))
         if target.is_cuda:

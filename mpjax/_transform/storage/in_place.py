@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._transform.ir.graph import Atom, Graph, Rewrite, Step, variables
-from mpjax._transform.ir.primitives import count, size
+from mpjax._transform.ir.primitives import count, is_on_mesh, size
 from mpjax._transform.ops import update
 from mpjax._transform.ops.epilogues import spans_rows
 
@@ -17,9 +17,7 @@ _COMBINE = {"add": jax.lax.add, "add_any": jax.lax.add, "mul": jax.lax.mul}
 
 def is_worth_updating(atom: Atom) -> bool:
     """Whether a value is large enough for a matmul to update it in place, and not known to be on a mesh."""
-    mesh = getattr(atom.aval, "sharding", None) and atom.aval.sharding.mesh
-    is_split = mesh and any(count > 1 and axis not in mesh.manual_axes for axis, count in mesh.shape.items())
-    return size(atom) >= update.MIN_SIZE and not is_split and all(isinstance(n, int) for n in atom.aval.shape)
+    return size(atom) >= update.MIN_SIZE and not is_on_mesh(atom) and all(isinstance(n, int) for n in atom.aval.shape)
 
 
 def with_updates(graph: Graph) -> Graph:

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mpjax._transform.ir.formula import vary_alike
 from mpjax._transform.ops.attention.layout import floor
@@ -29,7 +28,7 @@ def centre_of(x: Any, seen: Any, half: Any, *, every: bool = False) -> jax.Array
     else:
         counts = jnp.cumsum(seen, -3)
         total = counts[..., -1:, :, :]
-        steps = jax.lax.broadcast_to_rank(np.arange(-1, _SAMPLES + 1, dtype=np.int32)[:, None, None], x.ndim)
+        steps = jax.lax.broadcast_to_rank(jax.lax.iota(jnp.int32, _SAMPLES + 2)[:, None, None] - 1, x.ndim)
         ranks = jnp.minimum(jnp.maximum(steps * total // _SAMPLES, jnp.minimum(steps + 2, 2)), total)
         places = (counts[..., None, :, :, :] < ranks[..., None, :, :]).sum(-3)
         sample = jnp.where(total > 0, jnp.take_along_axis(x, places, -3, mode="clip"), 0)

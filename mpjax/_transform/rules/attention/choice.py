@@ -95,6 +95,7 @@ class Chooser:
             mixed = self._is_mixed(masks.final_offsets(rest), blocked.blocks[0][1] != range(sizes[1]))
             return dataclasses.replace(attention, blocked=blocked, mixed=mixed), extra, f"in XLA, as {why}"
         attention = dataclasses.replace(attention, scale=scales, mask=mask, dropout=inner, length=self._length(mask))
+        attention = dataclasses.replace(attention, separable=self._is_separable(mask))
         mixed = (mask.ungated or mask.binary) and self._is_mixed(mask.terms, mask.causal)
         extras = ["dropout"] * bool(inner) + ["a sink"] * (self._sink is not None)
         return dataclasses.replace(attention, mixed=mixed), extra, ", ".join([str(mask), *extras])
@@ -184,6 +185,13 @@ class Chooser:
 
         ops = builder.needs(*(term.op for term in terms if term.replaces or (term.adds and self._hides(term))))
         return any(relates(op) and (not causal or not given.isdisjoint(builder.needs(op))) for op in ops)
+
+    def _is_separable(self, mask: masks.Mask) -> bool:
+        roles = self._roles
+        return not mask.causal and all(
+            term.kind == "keep" and not (self._varies(term.op, roles.queries) and self._varies(term.op, roles.keys))
+            for term in mask.terms
+        )
 
     def _hides(self, term: Term) -> bool:
         low, high = self._known[term.op]

@@ -44,6 +44,7 @@ class Attention:
         blocked: The kernel that runs in its place, if any.
         sink: The op of a score that has no value.
         length: The op of the number of keys in each example, if the mask is just that and a band.
+        separable: Whether each row that is not fully masked sees the same keys.
         mixed: Whether a mask may hide a key from some queries and show it to others, beyond a causal one.
         zeroes_masked_rows: Whether the program sets the weights of a row whose scores were all replaced to zero.
         centres: Whether to take out what keys and values share.
@@ -62,6 +63,7 @@ class Attention:
     blocked: BlockedAttention | None = None
     sink: int | None = None
     length: int | None = None
+    separable: bool = False
     mixed: bool = False
     zeroes_masked_rows: bool = False
     centres: bool = True
@@ -187,9 +189,10 @@ class _Rows:
 
         self.operands: Arrays = {}
         self.order = self._shrink = None
-        if by_key and (mask.binary or attention.length is not None) and not self.has_heads:
-            self.operands["lengths"] = ties.sum(-1, jnp.int32, keepdims=True)
-            self.order = None if attention.length is not None else jnp.argsort(~ties, stable=True).astype(jnp.int32)
+        if (by_key or attention.separable) and (mask.binary or attention.length is not None) and not self.has_heads:
+            shown = ties.all(-2, keepdims=True)  # in a fully masked row every key ties
+            self.operands["lengths"] = shown.sum(-1, jnp.int32, keepdims=True)
+            self.order = None if attention.length is not None else jnp.argsort(~shown, stable=True).astype(jnp.int32)
         else:
             # A binary mask's bias is made from its inputs alone, and is then the same array in both passes.
             bias = jnp.maximum(offsets if mask.binary else offsets - top, floor(half))

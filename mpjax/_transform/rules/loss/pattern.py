@@ -17,7 +17,7 @@ from mpjax._base.internals import scopes
 from mpjax._transform.ir.axes import Layout, extent
 from mpjax._transform.ir.graph import Atom, Graph, Rewrite, Step
 from mpjax._transform.ir.match import Mismatch
-from mpjax._transform.ir.primitives import FUSIBLE, size
+from mpjax._transform.ir.primitives import FUSIBLE, is_on_mesh, size
 from mpjax._transform.ops.centring import centred_classes
 from mpjax._transform.ops.chunked import ChunkedRows, Head, choose_chunks
 from mpjax._transform.ops.product import rounded_einsum
@@ -120,8 +120,9 @@ def _chunked(context: Context, dot: Step) -> Sequence[Step]:
     if tail and np.float16 in halves and not any(SCALE_SCOPE in scopes(step) for step in tail.steps):
         tail = None  # the weights would lack the loss scale, which only the backward pass then knows
     sizes = [extent(axis) for axis in row_axes]
-    # Storing the logits in half takes a second copy of the matrix, which few rows would not repay.
-    repays = halves == [BF16] and math.prod(sizes) >= 2 * extent(first.depth)
+    # Storing the logits in half takes a second copy of the matrix, which few rows would not repay. It also reads
+    # the labels' classes from the matrix, which on a mesh would pass between devices.
+    repays = halves == [BF16] and math.prod(sizes) >= 2 * extent(first.depth) and not is_on_mesh(dot.outvars[0])
     label = region.label_of_plain_loss(tail) if tail and repays else None
 
     heads, sources, operands = [], [], []
