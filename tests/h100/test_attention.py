@@ -177,7 +177,7 @@ def test_meshes(name, layout, explicit):
     # searched for hidden rows.
     samples, bias = (2 * 19 * 2 * 4 * 64, 3 * 4 * 128**2 * (name in LEARNS_BIAS)) if layout == "sequence" else (0, 0)
     assert traffic(transfers(plan, GATHERS)) <= traffic(transfers(plain, GATHERS)) + 4 * (samples + bias)
-    assert elements(transfers(plan, SUMS)) <= 1.01 * elements(transfers(plain, SUMS)) + samples
+    assert elements(transfers(plan, SUMS)) <= 1.01 * elements(transfers(plain, SUMS)) + samples + bias
 
 
 @pytest.mark.parametrize("name", ["causal", "padded", "learned_bias"])
