@@ -11,13 +11,12 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: |
-            3.11
-            3.12
-            3.13
+            3.15
+            3.14
       - run: bash .ci/run

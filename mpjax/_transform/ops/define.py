@@ -57,7 +57,8 @@ def define(
         fun = backend and backend(Target.of(context, platform), *context.avals_in, **params)
         if isinstance(fun, PerShard):
             context, fun = (own, fun) if (own := internals.for_custom_partitioning(context)) else (context, None)
-        return mlir.lower_fun(fun or functools.partial(reference, **params), multiple_results)(context, *args)
+        gives_list = multiple_results or isinstance(fun, PerShard)
+        return mlir.lower_fun(fun or functools.partial(reference, **params), gives_list)(context, *args)
 
     def differentiate(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
         assert reference is not None

@@ -1,40 +1,37 @@
 """Writes a rounded product in the form that each platform runs best."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import mlir
 
-from mpjax._base import internals
 from mpjax._transform.ops import fp8
 from mpjax._transform.ops.rounding import Rounding, WrittenProduct, range_margin
-from mpjax._transform.ops.sharded import per_shard
+from mpjax._transform.ops.sharded import PerShard, per_shard
 from mpjax._transform.ops.target import Target
 
 
-def lower_product(context: Any, *args: Any, written: WrittenProduct, rounding: Rounding, platform: str | None) -> Any:
-    """The lowering rule of a rounded product."""
-    target = Target.of(context, platform)
+def plain(a: Any, b: Any, *rest: Any, written: WrittenProduct, rounding: Rounding) -> jax.Array:
+    """The product of half operands, for XLA to run as it likes."""
+    return written(a.astype(rounding.half), b.astype(rounding.half), *rest, preferred_element_type=rounding.result)
+
+
+def best(target: Target, a: Any, *_: Any, written: WrittenProduct, rounding: Rounding) -> Callable[..., Any] | None:
+    """A better form than `plain`, if the target has one."""
     target.warn_if_unaccelerated(rounding.half, rounding.fp8)
+    half = rounding.half
+    if rounding.fp8 and target.has_fp8:
+        return lambda a, b: fp8.dot(written, rounding, a.astype(half), b.astype(half), target)
     is_kernel_gradient = rounding.of_kernel and dict(written.params).get("feature_group_count") == 1
-    sums_across_cards = target.is_cuda and is_kernel_gradient and target.partitioned
-    partitioning = sums_across_cards and internals.for_custom_partitioning(context)
-
-    def compute(a: Any, b: Any, *rest: Any) -> jax.Array:
-        a = a.astype(rounding.half)
-        if rounding.fp8 and target.has_fp8:
-            return fp8.dot(written, rounding, a, b.astype(rounding.half), target)
-        if partitioning:
-            return _kernel_gradient(written, rounding.result, a, b.astype(rounding.half))
-        if target.is_cuda:
-            return _on_cuda(written, rounding, target.partitioned, a, b, *rest)
-        if platform == "cpu" and written.primitive.name == "dot_general":
-            return _dot_on_cpu(written, rounding.result, a, b.astype(rounding.half))
-        return written(a, b.astype(rounding.half), *rest, preferred_element_type=rounding.result)
-
-    return mlir.lower_fun(compute, multiple_results=False)(partitioning or context, *args)
+    if target.is_cuda and target.partitioned and is_kernel_gradient:
+        return _kernel_gradient(written, rounding, a.ndim)
+    if target.is_cuda:
+        return lambda a, *others: _on_cuda(written, rounding, target.partitioned, a.astype(half), *others)
+    if target.platform == "cpu" and written.primitive.name == "dot_general":
+        return lambda a, b: _dot_on_cpu(written, rounding.result, a.astype(half), b.astype(half))
+    return None
 
 
 def _dot_on_cpu(written: WrittenProduct, result: np.dtype, a: Any, b: Any) -> jax.Array:
@@ -83,9 +80,12 @@ def _as_cudnn_kernel(written: WrittenProduct, kernel: Any) -> jax.Array:
     return jax.lax.rev(jax.lax.optimization_barrier(jax.lax.rev(kernel, spatial)), spatial)
 
 
-def _kernel_gradient(written: WrittenProduct, result: np.dtype, a: Any, b: Any) -> jax.Array:
+def _kernel_gradient(written: WrittenProduct, rounding: Rounding, rank: int) -> PerShard:
     """A convolution's weight gradient, made on each card's examples. XLA would sum cuDNN's half results in half."""
+
+    def on_shard(a: Any, b: Any, places: Any = ()) -> list[jax.Array]:
+        return [written(a.astype(rounding.half), b.astype(rounding.half)).astype(rounding.result)]
+
     specs = dict(written.params)["dimension_numbers"]
-    labels = [["batch" if i == spec[1] else f"{name}{i}" for i in range(a.ndim)] for name, spec in zip("ab", specs)]
-    results = [[f"c{i}" for i in range(a.ndim)]]
-    return per_shard(lambda a, b, places=(): [written(a, b).astype(result)], labels, results, ["batch"], {})(a, b)[0]
+    labels = [["batch" if i == spec[1] else f"{name}{i}" for i in range(rank)] for name, spec in zip("ab", specs)]
+    return per_shard(on_shard, labels, [[f"c{i}" for i in range(rank)]], ["batch"], {})

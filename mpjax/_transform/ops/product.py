@@ -14,15 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad
 
-from mpjax._base import internals
 from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.formula import vary_alike
 from mpjax._transform.ir.graph import Step, as_written, evaluate
 from mpjax._transform.ir.primitives import PRODUCTS
 from mpjax._transform.ir.subsets import put
-from mpjax._transform.ops.lowering import lower_product
+from mpjax._transform.ops import lowering
+from mpjax._transform.ops.define import define
 from mpjax._transform.ops.rounding import Rounding, WrittenProduct
 
 
@@ -49,7 +49,7 @@ def written_product(primitive: Primitive, params: dict[str, Any]) -> WrittenProd
 def _abstract(a: Any, b: Any, *rest: Any, written: WrittenProduct, rounding: Rounding) -> Any:
     operands = [aval.update(dtype=rounding.half, weak_type=False) for aval in (a, b)]
     params = dict(written.params) | {"preferred_element_type": rounding.result}
-    return written.primitive.abstract_eval(*operands, *rest, **params)
+    return written.primitive.abstract_eval(*operands, *rest, **params)[0]
 
 
 def _jvp(
@@ -69,16 +69,13 @@ def _with(items: Sequence[Any], index: int, item: Any) -> list[Any]:
 
 
 def _transpose(cotangent: Any, *operands: Any, written: WrittenProduct, rounding: Rounding) -> list[Any]:
-    nothing = [None] * len(operands)
-    if isinstance(cotangent, ad.Zero):
-        return nothing
     side = 0 if ad.is_undefined_primal(operands[0]) else 1
     aval, known = operands[side].aval, jnp.asarray(operands[1 - side]).astype(rounding.half)
     result = rounding.half if rounding.half_gradients[side] else np.dtype(aval.dtype)
     backward = Rounding(rounding.half, result, fp8=rounding.fp8, backward=True, of_kernel=side == 1)
     rule = _transposed(written, side, aval.update(dtype=rounding.half, weak_type=False))
     gradient = _reround(rule, backward, [cotangent.astype(rounding.half), known, *operands[2:]])
-    return _with(nothing, side, gradient.astype(aval.dtype))
+    return _with([None] * len(operands), side, gradient.astype(aval.dtype))
 
 
 @functools.lru_cache(4096)
@@ -114,26 +111,15 @@ def _reround(rule: Callable[..., Any], rounding: Rounding, args: Sequence[Any]) 
     return evaluate(flatten(jax.make_jaxpr(rule)(*avals)), args, run)[0]
 
 
-@functools.partial(jax.jit, static_argnames=("written", "rounding"))
-def _eager(*operands: Any, written: WrittenProduct, rounding: Rounding) -> jax.Array:
-    return rounded_product(written, rounding, *operands)
-
-
-def _implementation(*operands: Any, **params: Any) -> jax.Array:
-    with jax.disable_jit(False):
-        return _eager(*operands, **params)
-
-
-def _define(name: str) -> Primitive:
-    rounded = Primitive(f"rounded_{name}")
-    rounded.def_impl(_implementation)
-    rounded.def_effectful_abstract_eval(_abstract)
-    ad.primitive_jvps[rounded] = _jvp
-    ad.primitive_transposes[rounded] = _transpose
-    internals.define_batching(rounded, _batch)
-    for platform in (None, "cpu", "cuda"):
-        mlir.register_lowering(rounded, functools.partial(lower_product, platform=platform), platform=platform)
-    return rounded
-
-
-_ROUNDED = {name: _define(name) for name in PRODUCTS}
+_ROUNDED = {
+    name: define(
+        f"rounded_{name}",
+        lowering.plain,
+        _abstract,
+        backend=lowering.best,
+        jvp=_jvp,
+        transpose=_transpose,
+        batch=_batch,
+    )
+    for name in PRODUCTS
+}
