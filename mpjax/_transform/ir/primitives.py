@@ -70,7 +70,7 @@ def is_elementwise(eqn: Any) -> bool:
 
 def is_on_mesh(atom: Any) -> bool:
     """Whether a value's type shows that XLA may divide it among devices."""
-    mesh = getattr(atom.aval, "sharding", None) and atom.aval.sharding.mesh
+    mesh: Any = getattr(atom.aval, "sharding", None) and atom.aval.sharding.mesh
     return bool(mesh) and any(count > 1 and axis not in mesh.manual_axes for axis, count in mesh.shape.items())
 
 
