@@ -23,6 +23,7 @@ def test_runs_and_draws(path, monkeypatch):
         pytest.importorskip(module)
     monkeypatch.setenv("MPJAX_SMALL", "1")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "600")  # one of many days would overflow in the hub's HTTP client
     monkeypatch.delenv("MPLBACKEND", raising=False)
 
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=str(path.parent), timeout=900)
