@@ -27,8 +27,9 @@ from mpjax._training.loss_scale import is_inexact
 from mpjax._training.norm import global_norm, sums_of_squares
 from mpjax._training.record import Record, policy_mark
 from mpjax._training.storage import round_stochastically, rounding_seed, widen
-from mpjax._transform.ir.flatten import flatten
+from mpjax._transform.ir.flatten import flatten, is_plain_call
 from mpjax._transform.ir.graph import Graph, Step, as_written, evaluate
+from mpjax._transform.ir.nested import inlined
 from mpjax._transform.ir.subsets import pick, put
 
 # A state of up to this many elements costs next to nothing to read, so nothing is assumed about it.
@@ -160,10 +161,11 @@ def _traced(
         return {i: jnp.asarray(new) for i, (new, same) in enumerate(zip(after, before)) if new is not same}
 
     jaxpr, shapes = jax.make_jaxpr(propose, return_shape=True)(old, grads)
-    graph = flatten(jaxpr)
+    graph = inlined(flatten(jaxpr), is_plain_call)  # so that a `Proof` sees Adam's bias correction, however large
     if any(step.primitive.name == "cond" for step in graph.steps):
         inputs = (var.aval for var in graph.inputs)
-        graph = flatten(jax.make_jaxpr(lambda *args: evaluate(graph, args, _past_fixed_branches))(*inputs))
+        jaxpr = jax.make_jaxpr(lambda *args: evaluate(graph, args, _past_fixed_branches))(*inputs)
+        graph = inlined(flatten(jaxpr), is_plain_call)
     return graph, list(shapes)
 
 
