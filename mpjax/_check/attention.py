@@ -45,6 +45,18 @@ def _dropout(q: Any, k: Any, v: Any, lengths: Any, _: Any) -> jax.Array:
     return nn.dot_product_attention(q, k, v, mask=mask, dropout_rng=key, dropout_rate=0.1)
 
 
+def _dropout_by_head(q: Any, k: Any, v: Any, lengths: Any, _: Any) -> jax.Array:
+    key = jax.random.key(lengths[-1])
+    return nn.dot_product_attention(q, k, v, dropout_rng=key, dropout_rate=0.1, broadcast_dropout=False)
+
+
+def _dropout_added(q: Any, k: Any, v: Any, lengths: Any, _: Any) -> jax.Array:
+    """Hugging Face's GPT-2 adds its mask, so the rows that left padding hides fully still have a gradient."""
+    real = jnp.arange(q.shape[1]) >= q.shape[1] - lengths[:, None, None, None]
+    bias = jnp.where(real & (nn.make_causal_mask(q[:1, :, 0, 0]) > 0), 0, LOWEST)
+    return nn.dot_product_attention(q, k, v, bias=bias, dropout_rng=jax.random.key(lengths[-1]), dropout_rate=0.1)
+
+
 def _offset(q: Any, k: Any, v: Any, *rest: Any) -> jax.Array:
     """Softmax cancels what all keys share, and its gradient what all values share. Rounding must not undo that."""
     return causal(q, k + 3, v + 3, *rest)
@@ -71,6 +83,8 @@ ATTENTION: dict[str, Attend] = {
     "narrow_values": lambda q, k, v, *rest: jnp.tile(causal(q, k, v[..., ::2], *rest), 2),
     "offset": _offset,
     "dropout": _dropout,
+    "dropout_by_head": _dropout_by_head,
+    "dropout_added": _dropout_added,
     "dropout_padded": lambda *args: _flax(*args, dropout_rng=jax.random.key(args[3][-1]), dropout_rate=0.1),
 }
 LEARNS_BIAS = ("learned_bias", "relative_bias")

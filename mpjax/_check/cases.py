@@ -104,6 +104,7 @@ def cases(target: Target) -> list[Case]:
         *(attention(name, half) for name in (*masks, "offset", "dropout")),
         attention("padded_queries", "f16"),
         attention("causal_padded_minimum", half, length=192),  # cuDNN has been seen to fail at 64 modulo 128
+        attention("dropout_added", half, length=512, batch=3),
         attention("padded", half, length=77, size=20),
         attention("causal", half, size=256),
         chunked_loss(half),

@@ -6,6 +6,7 @@ read and written once, in place.
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +35,8 @@ from mpjax._transform.ir.subsets import pick, put
 
 # A state of up to this many elements costs next to nothing to read, so nothing is assumed about it.
 _SMALL = 2**18
+# To update a leaf of up to this many takes less time than to launch the kernel.
+_TINY = 2**14
 
 
 def guarded_update[T](
@@ -106,10 +109,18 @@ def guarded_update[T](
     )
     applied, seed = reason == Reason.NONE, rounding_seed(step)
 
+    @functools.cache
+    def flags(shape: tuple[int, ...]) -> jax.Array:
+        """XLA updates several leaves in one kernel only if they read an array in common."""
+        return jax.lax.optimization_barrier(jnp.broadcast_to(applied, shape))
+
     def choose(new: Any, old: Any) -> Any:
         if stored_half and is_floating(new) and (new.dtype, jax.typeof(old).dtype) == (F32, BF16):
             new = round_stochastically(new, seed)
-        return _select(applied, keep_sharding(new, old), old)
+        shape, is_alone = jnp.shape(old), jax.typeof(old).sharding.mesh.empty
+        return _select(
+            flags(shape) if is_alone and 1 < jnp.size(old) <= _TINY else applied, keep_sharding(new, old), old
+        )
 
     state = structure.unflatten(put(old, updated, map(choose, proposed, pick(old, updated))))
     curable = applied | (reason == Reason.OVERFLOW)

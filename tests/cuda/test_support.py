@@ -33,6 +33,7 @@ PROGRAMS = [
     *((name, "f16", {}) for name in KINDS),
     *((name, "bf16", sizes) for name in KINDS for sizes in SHAPES),
     *((name, "inference", sizes) for name in ("causal", "padded") for sizes in ({}, {"length": 1}, {"size": 256})),
+    *((name, "bf16", {"length": 515, "size": size}) for name in ATTENTION if "dropout" in name for size in (64, 120)),
     ("unmasked", "bf16", {"length": 1}),
     ("causal", "bf16", {"heads": 65536, "length": 16, "width": 8, "size": 8, "batch": 2}),
     ("causal", "bf16", {"batch": 65536, "length": 16, "width": 8, "size": 8}),

@@ -30,6 +30,11 @@ def test_attention_of_awkward_shapes(name, length, size, half):
     assert_passes(cases.attention(name, half, batch=3, length=length, size=size))
 
 
+@pytest.mark.parametrize("name", [name for name in ATTENTION if "dropout" in name])
+def test_dropout_on_a_long_sequence(name, half):
+    assert_passes(cases.attention(name, half, batch=3, length=512))
+
+
 @pytest.mark.parametrize("name", ["causal", "padded_queries"])
 def test_attention_for_inference(name, half):
     def forward(loss, policy, *args):

@@ -42,12 +42,14 @@ def block_of(name):
 @pytest.mark.parametrize("name", ATTENTION)
 def test_the_calls_that_each_mask_takes(name):
     plan = h100.plan(mpjax.value_and_grad(loss_of(block_of(name))), *shapes(name, length=1024))
-    # Dropout takes a call with its mask and one without.
-    assert attention_calls(plan) == ((2, 2) if "dropout" in name else (1, 1))
+    # Dropout's forward calls are one with its mask, one without, and one for the keys' gradient. Under an added mask
+    # the fully masked rows take a backward call of their own.
+    assert attention_calls(plan) == (3 if "dropout" in name else 1, 2 if name == "dropout_added" else 1)
     # A learned bias may hide whole rows. Their gradient is computed only if it does.
     assert (" conditional(" in plan.hlo) == (name in LEARNS_BIAS)
     # Under those, and under two added masks, such rows weigh their keys unequally, and need the scores' gradient.
-    if name not in (*LEARNS_BIAS, "causal_padded_added"):
+    # A dropout mask for each head is of that size itself.
+    if name not in (*LEARNS_BIAS, "causal_padded_added", "dropout_by_head"):
         assert largest_result(plan) < 8 * 4 * 1024 * 1024, "something is as large as the scores"
 
 

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from mpjax._base.dtypes import F32
 from mpjax._transform.ops.define import define
-from mpjax._transform.ops.halves import sum_of_tangents
+from mpjax._transform.ops.halves import plus_rounded, sum_of_tangents
 from mpjax._transform.ops.target import Target
 
 # Names an activation's derivative, which storage may keep for the backward pass's matmul to multiply by.
@@ -28,9 +28,7 @@ def biased(half: Any, add: Callable[..., Any], x: jax.Array, *terms: jax.Array) 
 
 
 def _biased_jvp(half: Any, add: Callable[..., Any], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    # The casts change nothing, but show storage that a half copy is enough.
-    value = add(*primals) if add is jnp.add else biased(half, add, *primals).astype(half).astype(F32)
-    return value, sum_of_tangents(half, *tangents).astype(F32)
+    return add(*primals).astype(F32), sum_of_tangents(half, *tangents).astype(F32)
 
 
 biased.defjvp(_biased_jvp, symbolic_zeros=True)
@@ -38,7 +36,7 @@ biased.defjvp(_biased_jvp, symbolic_zeros=True)
 
 def add_in_convolution(half: Any, x: Any, *terms: Any) -> jax.Array:
     """A sum in half, which is the only form that cuDNN takes into a convolution."""
-    return jax.lax.optimization_barrier(functools.reduce(_add_rounded, terms, x.astype(half)))
+    return jax.lax.optimization_barrier(functools.reduce(plus_rounded, terms, x.astype(half)))
 
 
 def add_in_matmul(half: Any, x: Any, bias: Any) -> jax.Array:
@@ -52,23 +50,19 @@ def spans_rows(bias: Sequence[int], shape: Sequence[int]) -> bool:
     return start < len(bias) and bias[start:] == shape[start:]
 
 
-def _add_rounded(x: Any, term: Any) -> jax.Array:
-    return x + term.astype(x.dtype)
-
-
 def _as_matrix(target: Target, x: Any, bias: Any) -> Callable[..., Any] | None:
     """XLA matches a bias only on a matrix. On a mesh, merging a sharded sequence into the batch would gather it."""
     if not target.is_cuda or target.partitioned or not spans_rows(bias.shape, x.shape):
         return None
-    return lambda x, bias: _add_rounded(x.reshape(-1, bias.size), bias.reshape(1, -1)).reshape(x.shape)
+    return lambda x, bias: plus_rounded(x.reshape(-1, bias.size), bias.reshape(1, -1)).reshape(x.shape)
 
 
 _bias = define(
     "epilogue_bias",
-    _add_rounded,
+    plus_rounded,
     lambda x, _: x,
     backend=_as_matrix,
-    batch=lambda args, dims: (jax.vmap(_add_rounded, tuple(dims))(*args), 0),
+    batch=lambda args, dims: (jax.vmap(plus_rounded, tuple(dims))(*args), 0),
 )
 
 

@@ -69,6 +69,11 @@ def sum_of_tangents(half: Any, dx: Any, *terms: Any) -> jax.Array:
     return functools.reduce(_plus_wide.bind, small, functools.reduce(jnp.add, whole))
 
 
+def plus_rounded(x: Any, term: Any) -> jax.Array:
+    """A sum in the type of `x`. The gradient of a smaller `term` is summed in its own type."""
+    return x + _spread(term, jax.typeof(x)).astype(x.dtype)
+
+
 def _spread(x: Any, aval: Any) -> jax.Array:
     """`x` in the shape of `aval`, and on explicit mesh axes in its sharding."""
     return jnp.broadcast_to(x, aval.shape, out_sharding=aval.sharding if any(aval.sharding.spec) else None)
@@ -77,12 +82,12 @@ def _spread(x: Any, aval: Any) -> jax.Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def relu(half: Any, x: jax.Array) -> jax.Array:
     """A ReLU whose derivative is read off its rounded result, so that nothing else need be stored."""
-    return jax.lax.optimization_barrier(jnp.maximum(x.astype(half), 0))
+    return jax.lax.optimization_barrier(jax.nn.relu(x.astype(half)))
 
 
 @relu.defjvp
 def _relu_jvp(half: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    result = relu(half, *primals)
+    result = relu.fun(half, *primals)
     return result, jnp.where(result > 0, tangents[0], 0).astype(half)
 
 

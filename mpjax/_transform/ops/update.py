@@ -1,8 +1,8 @@
-"""A matmul that updates an array in place: it adds its result to the array, or multiplies the array by it.
+"""A matmul that updates an array in place, as by adding its result to the array or multiplying the array by it.
 
-XLA's own matmul kernels take in such an operand only if it is a parameter of the computation that they stand in. So
-on a GPU the matmul runs as the body of a loop of one round, whose parameters are whatever is passed to it. The host
-knows the number of rounds and does not wait.
+XLA's own matmul kernels take in such an operand, or a bias, only if it is a parameter of the computation that they
+stand in. So on a GPU the matmul runs as the body of a loop of one round, whose parameters are whatever is passed to it.
+The host knows the number of rounds and does not wait.
 """
 
 import functools
@@ -13,6 +13,7 @@ import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from mpjax._transform.ops.define import define
+from mpjax._transform.ops.halves import plus_rounded
 from mpjax._transform.ops.product import rounded_product
 from mpjax._transform.ops.rounding import Rounding, WrittenProduct
 from mpjax._transform.ops.target import Target
@@ -31,11 +32,14 @@ def updated(
 def _reference(
     matrix: Any, a: Any, b: Any, *bias: Any, combine: Any, written: WrittenProduct, rounding: Rounding
 ) -> jax.Array:
-    return combine(sum(bias, rounded_product(written, rounding, a, b).reshape(matrix.shape)), matrix)
+    result = rounded_product(written, rounding, a, b).reshape(matrix.shape)
+    return combine(functools.reduce(plus_rounded, bias, result), matrix)
 
 
 def _in_loop(target: Target, *_: Any, **params: Any) -> Callable[..., Any] | None:
-    def run(matrix: Any, *operands: Any) -> jax.Array:
+    def run(matrix: Any, a: Any, b: Any, *bias: Any) -> jax.Array:
+        operands = a, b, *(x.astype(matrix.dtype) for x in bias)
+
         def body(carry: Any) -> Any:
             return carry[0] + 1, _reference(carry[1], *operands, **params)
 

@@ -69,6 +69,7 @@ class Storage(NamedTuple):
         packs: Whether the float32 input of a norm may be stored in 16 bits.
         keeps_slopes: Whether a large activation's result and slope are both stored. The backward pass's matmul then
             multiplies by the slope, and no pass over memory is left between it and the next.
+        updates: Whether, when it is not differentiated, its large matmuls take in the sums after them.
     """
 
     why_not: str = ""
@@ -77,6 +78,7 @@ class Storage(NamedTuple):
     in_loop: bool = False
     packs: bool = False
     keeps_slopes: bool = False
+    updates: bool = False
 
 
 @dataclasses.dataclass(eq=False)

@@ -10,12 +10,13 @@ from scipy.sparse import csgraph, csr_array
 
 from mpjax._transform.analysis.streams import residual_sums
 from mpjax._transform.ir.graph import Graph, Step, variables
-from mpjax._transform.ir.primitives import FUSIBLE, is_elementwise, size
+from mpjax._transform.ir.primitives import FUSIBLE, LAYOUT, is_elementwise, size
 from mpjax._transform.storage.sizes import whole_bytes
 
 _SOURCE, _SINK = 0, 1
 _UNCUTTABLE = 2**30
 _PACKED = 0.55  # half the bytes, but a value that is half already is better
+_SMALL = 64
 _RESOLUTION = 2**28  # the solver counts in int32
 
 
@@ -32,7 +33,19 @@ def choose_saved(
         packable: Values that can be stored in half their size.
         once: Cheap steps that are not to run again.
     """
-    cheap = _cheap_steps(graph) - once
+    # Work on a norm's statistics would take kernels of its own, whose launches cost more than storing their results.
+    small = max(map(size, needed), default=0) // _SMALL
+    summaries = graph.downstream(
+        (
+            x
+            for step in graph.steps
+            if step.primitive.name.startswith("reduce")
+            for x in step.outvars
+            if size(x) <= small
+        ),
+        lambda step: all(size(x) <= small for x in step.outvars),
+    )
+    cheap = _cheap_steps(graph) - once - {s for s in graph.producers(summaries) if s.primitive.name not in LAYOUT}
     free = {*held, *graph.constants}
     invariant = set(fixed)
     for step in graph.steps if fixed else ():

@@ -1,4 +1,4 @@
-"""In a traced gradient, joins each large matmul with the sum or product that follows it. No value changes."""
+"""In a traced program, joins each large matmul with the bias, sum or product after it. No value changes."""
 
 import functools
 from collections.abc import Sequence
@@ -6,9 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Var
 
+from mpjax._base.internals import is_relu
+from mpjax._transform.ir.formula import vary_alike
 from mpjax._transform.ir.graph import Atom, Graph, Rewrite, Step, variables
-from mpjax._transform.ir.primitives import count, is_on_mesh, size
+from mpjax._transform.ir.primitives import ELEMENTWISE, LAYOUT, count, is_on_mesh, size
 from mpjax._transform.ops import update
 from mpjax._transform.ops.epilogues import spans_rows
 
@@ -25,6 +28,8 @@ def with_updates(graph: Graph) -> Graph:
     position = {step: i for i, step in enumerate(graph.steps)}
     found = []
     for step in graph.steps:
+        if step.primitive.name == "epilogue_bias" and is_worth_updating(step.outvars[0]):
+            found += _into_new_array(graph, step)
         if step.primitive.name not in _COMBINE or not is_worth_updating(step.outvars[0]):
             continue
         # Of two products that are added, the later one takes in the earlier.
@@ -40,6 +45,42 @@ def with_updates(graph: Graph) -> Graph:
                     found.append(Rewrite.of(step, apply, [other, *product.invars, *bias]))
                     break
     return graph.rewritten(found)
+
+
+def _into_new_array(graph: Graph, biased: Step) -> list[Step]:
+    """A matmul with its bias and perhaps a ReLU, unless XLA can join those to some other work on the result."""
+
+    def only_moves(step: Step) -> bool:
+        return step.primitive.name in LAYOUT or _keeps_values(step, biased.outvars[0])
+
+    readers = [r for x in graph.downstream(biased.outvars, only_moves) for r in graph.consumers(x) if not only_moves(r)]
+    last = biased
+    if len(readers) == 1 and is_relu(readers[0]):
+        last = readers[0]
+    elif any(reader.primitive.name in ELEMENTWISE for reader in readers):
+        return []
+    product, bias = _product_behind(graph, biased.invars[0])
+    result = biased.outvars[0].aval
+    if not product or bias or size(biased.invars[1]) != _columns(product) or last.outvars[0].aval != result:
+        return []
+
+    def apply(matrix: Any, a: Any, b: Any, bias: Any) -> list[jax.Array]:
+        combine = _overwritten if last is biased else _rectified
+        return _apply(combine, product, vary_alike(matrix, a, b, bias)[0], a, b, bias)
+
+    new = Var(result)
+    return [
+        Rewrite(lambda: [jax.lax.empty(result.shape, result.dtype)], [], [new], last.source_info, last.ctx),
+        Rewrite.of(last, apply, [new, *product.invars, biased.invars[1]]),
+    ]
+
+
+def _overwritten(result: Any, _: Any) -> jax.Array:
+    return result
+
+
+def _rectified(result: Any, _: Any) -> jax.Array:
+    return jax.nn.relu(result)
 
 
 def _product_behind(graph: Graph, atom: Atom) -> tuple[Step | None, Sequence[Atom]]:

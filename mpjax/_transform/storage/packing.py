@@ -62,12 +62,11 @@ def tolerates_packing(var: Var, norm: Norm, forward: Graph, backward: Graph) -> 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """The bits of a value's float16 form, and the sums from which each row's scale and centre follow."""
+    """The bits of a value's float16 form, and each row's scale and centre."""
 
     bits: Any
-    squares: Any
-    total: Any
-    axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    scale: Any
+    centre: Any
 
 
 def run_and_save(
@@ -80,9 +79,8 @@ def run_and_save(
 
     def pack(var: Var, x: Any) -> Packed:
         axes, squares, total = norms[var]
-        fixed = jax.lax.stop_gradient((sums[squares], sums[total]))
         with _on_mesh_of(x):
-            return Packed(_to_bits(axes, x, *fixed), *fixed, axes)
+            return _packed(axes, x, *jax.lax.stop_gradient((sums[squares], sums[total])))
 
     def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
         operands = list(operands)
@@ -103,26 +101,16 @@ def run_and_save(
     return outputs, [(packed.get(var) or pack(var, x)) if var in norms else x for var, x in kept]
 
 
-def _scale_and_centre(axes: tuple[int, ...], x: Any, squares: Any, total: Any) -> tuple[Any, Any, Any]:
-    """A power of two that is 2**15 times smaller than a bound on the row, its inverse, and the row's centre."""
-    exponent = ((jax.lax.bitcast_convert_type(squares, jnp.int32) >> 24) & 127) + (65 - 15)
+def _packed(axes: tuple[int, ...], x: Any, squares: Any, total: Any) -> Packed:
+    """The scale is a power of two, 2**15 times smaller than a bound on the row."""
+    exponent = ((jax.lax.bitcast_convert_type(jnp.expand_dims(squares, axes), jnp.int32) >> 24) & 127) + (65 - 15)
     scale, inverse = (jax.lax.bitcast_convert_type(e << 23, jnp.float32) for e in (exponent, 254 - exponent))
     centre = None if total is None else jnp.expand_dims(total, axes) * (1 / count(x.shape[axis] for axis in axes))
-    return jnp.expand_dims(scale, axes), jnp.expand_dims(inverse, axes), centre
-
-
-# The bits are typed as bfloat16 for the sake of second derivatives: a tangent of any size then passes through.
-def _to_bits(axes: tuple[int, ...], x: Any, squares: Any, total: Any) -> jax.Array:
-    _, inverse, centre = _scale_and_centre(axes, x, squares, total)
     scaled = (x if centre is None else x - centre) * inverse
     limited = jnp.clip(scaled, -(2.0**15), 2.0**15)  # only a row whose squares overflow reaches this
-    return differentiated_as(x, jax.lax.bitcast_convert_type(limited.astype(jnp.float16), jnp.bfloat16))
-
-
-def _from_bits(axes: tuple[int, ...], bits: Any, squares: Any, total: Any) -> jax.Array:
-    scale, _, centre = _scale_and_centre(axes, bits, squares, total)
-    x = jax.lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * scale
-    return differentiated_as(bits, x if centre is None else x + centre)
+    # The bits are typed as bfloat16 for the sake of second derivatives: a tangent of any size then passes through.
+    bits = jax.lax.bitcast_convert_type(limited.astype(jnp.float16), jnp.bfloat16)
+    return Packed(differentiated_as(x, bits), scale, centre)
 
 
 def _on_mesh_of(x: Any) -> Any:
@@ -136,4 +124,5 @@ def restore(x: Any) -> Any:
     if not isinstance(x, Packed):
         return x
     with _on_mesh_of(x.bits):
-        return _from_bits(x.axes, x.bits, x.squares, x.total)
+        wide = jax.lax.bitcast_convert_type(x.bits, jnp.float16).astype(jnp.float32) * x.scale
+        return differentiated_as(x.bits, wide if x.centre is None else wide + x.centre)

@@ -22,7 +22,6 @@ from mpjax._transform.storage import costs
 from mpjax._transform.storage.cut import minimum_cut
 from mpjax._transform.storage.footprint import INLINE
 from mpjax._transform.storage.sizes import BytesOf, whole_bytes
-from mpjax._transform.storage.split import behind_barrier
 
 _BARRIER = "optimization_barrier"
 # Memory is this much dearer at the start of a pass than at its end. As the price rises, equal layers then give way
@@ -277,7 +276,7 @@ class _Barrier(Rewrite):
 
 
 def _barrier(invars: Sequence[Atom], outvars: Sequence[Var], like: Step) -> Step:
-    return _Barrier(lambda *args: behind_barrier(list(args)), invars, outvars, like.source_info, like.ctx)
+    return _Barrier(lambda *args: jax.lax.optimization_barrier(list(args)), invars, outvars, like.source_info, like.ctx)
 
 
 def _fence(values: Sequence[Var], like: Step, apart: bool = False) -> tuple[list[Step], dict[Var, Var]]:

@@ -1,7 +1,9 @@
 """Decides how the storage of one program is chosen."""
 
 from mpjax._transform.ir.graph import Graph
+from mpjax._transform.ir.primitives import is_product
 from mpjax._transform.rules.plan import Site, Storage
+from mpjax._transform.storage.in_place import is_worth_updating
 
 # What `Policy(disable=...)` can turn off here, with what it does.
 SWITCHES = {
@@ -26,4 +28,6 @@ def storage_of(graph: Graph, site: Site) -> Storage:
         in_loop=site.carried is not None,
         packs=not site.policy.disables("packing"),
         keeps_slopes=site.scheduled and not site.policy.disables("update in place"),
+        updates=not (site.scheduled or site.observer or site.policy.disables("update in place"))
+        and any(is_worth_updating(step.outvars[0]) for step in graph.steps if is_product(step)),
     )

@@ -6,7 +6,6 @@ from which those follow, and the linear part then runs under `jax.checkpoint`, b
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Var
 
-from mpjax._base.internals import can_checkpoint, has_side_effects, varying_axes
+from mpjax._base.internals import can_checkpoint, has_side_effects, is_relu
 from mpjax._transform.analysis.streams import norm_inputs
 from mpjax._transform.ir import nested
 from mpjax._transform.ir.flatten import flatten
@@ -25,7 +24,7 @@ from mpjax._transform.rules.plan import Storage
 from mpjax._transform.rules.precision import frozen_by_scope
 from mpjax._transform.storage import packing
 from mpjax._transform.storage.cut import choose_saved
-from mpjax._transform.storage.in_place import is_worth_updating
+from mpjax._transform.storage.in_place import is_worth_updating, with_updates
 
 Run = Callable[[Step, Sequence[Any]], Sequence[Any]]
 
@@ -65,6 +64,11 @@ def _with_own_derivative(compute: Callable[..., list[Any]], inputs: Sequence[Var
     def run(*args: Any) -> list[Any]:
         return compute(args)
 
+    def run_alone(*args: Any) -> list[Any]:
+        traced = flatten(jax.make_jaxpr(run)(*args))
+        opened = nested.inlined(traced, lambda step: step.primitive.name == "custom_jvp_call" and not is_relu(step))
+        return evaluate(with_updates(opened), args)
+
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         active = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
@@ -79,7 +83,7 @@ def _with_own_derivative(compute: Callable[..., list[Any]], inputs: Sequence[Var
         )
         return _run_apart(joint, storage._replace(held=held, fixed=fixed), primals, pick(tangents, active))
 
-    fun = jax.custom_jvp(run)
+    fun = jax.custom_jvp(run_alone if storage.updates else run)
     fun.defjvp(rule, symbolic_zeros=True)
     return fun
 
@@ -121,21 +125,10 @@ def _run_apart(
     if not storage.in_loop:
         # Outside a loop XLA would merge the rebuilt values with the forward pass's, and so store them after all.
         own = [i for i, var in enumerate(saved) if var not in storage.held]
-        stored = put(stored, own, behind_barrier(pick(stored, own)))
+        stored = put(stored, own, jax.lax.optimization_barrier(pick(stored, own)))
 
     def run_linear(stored: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         return evaluate(linear, [*map(packing.restore, stored), *tangents])
 
     found = jax.checkpoint(run_linear, prevent_cse=False)(stored, tangents)
     return values, put([SymbolicZero(jax.typeof(value).to_tangent_aval()) for value in values], nonzero, found)
-
-
-def behind_barrier(tree: Any) -> Any:
-    """`optimization_barrier(tree)`. In a `shard_map`, jax 0.10 would make all the operands of one vary alike."""
-    leaves, structure = jax.tree.flatten(tree)
-    groups = defaultdict(list)
-    for i, leaf in enumerate(leaves):
-        groups[varying_axes(leaf)].append(i)
-    for group in groups.values():
-        leaves = put(leaves, group, jax.lax.optimization_barrier(pick(leaves, group)))
-    return jax.tree.unflatten(structure, leaves)

@@ -76,12 +76,13 @@ def hiding(rng, band, padding, fill):
     ), visible
 
 
-def program(rng):
-    length, draw = rng.choice([12, 12, 17, 24, 300]), np.random.default_rng(rng.randrange(2**32))
+def program(rng, lengths=(12, 12, 17, 24, 300), always=()):
+    length, draw = rng.choice(lengths), np.random.default_rng(rng.randrange(2**32))
     band, padding = mask_of(rng, length)
     fill = rng.choice([-1e4, -1e9, -1e9, -1e20, LOWEST, LOWEST, -np.inf])
     (hide, replaces), visible = hiding(rng, band, padding, fill)
     extras = {name for name in ("cap", "bias", "sink", "where", "heads", "dropout", "dropout") if rng.random() < 0.2}
+    extras = extras.union(always) - {"cap"} if always else extras
     kept = draw.random((*rng.choice([(), (), (B, N)]), length, length)) < 0.8
     drop = rng.choice([lambda w: jnp.where(kept, w / 0.8, 0), lambda w: w * (jnp.asarray(kept, float) / 0.8)])
 
@@ -126,3 +127,8 @@ def program(rng):
 @seeds(12)
 def test_attention(rng):
     assert_contract(*program(rng), rule="attention", policy=rng.choice(["bf16", "f16"]), order=rng.choice([1, 1, 2]))
+
+
+@seeds(6)
+def test_dropout_on_a_long_sequence(rng):
+    assert_contract(*program(rng, lengths=(512, 515), always={"dropout"}), rule="attention")

@@ -107,14 +107,15 @@ def _merged(config: Any, operands: Arrays) -> Arrays:
             shape = _bias_shape(config, q, x)
             x = jnp.broadcast_to(x.astype(q.dtype), shape).reshape(math.prod(shape[:-4]), -1, *shape[-2:])
             args[name] = padded(padded(x, 3, keys, floor(q.dtype)), 2, queries)
-        elif name == "lengths":
+        elif name in ("lengths", "queries"):
             args[name] = jnp.broadcast_to(x[..., 0, 0, 0, 0], q.shape[:-4]).ravel()
-            args["all_queries"] = jnp.full_like(args[name], queries)
         elif name == "normaliser":
             args[name] = padded(x.reshape(batch, -1, q.shape[-4]), 2, queries)
         else:
             x = x[..., None, :] if name in "kv" else x
             args[name] = padded(x.reshape(batch, x.shape[-4], -1, x.shape[-1]), 1, keys if name in "kv" else queries)
+    if "lengths" in args:
+        args["queries"] = jnp.minimum(args.get("queries", jnp.full_like(args["lengths"], queries)), queries)
     return args
 
 
@@ -127,7 +128,7 @@ def _trace(config: Any, args: Arrays) -> Graph:
                 *smooth,
                 scale=config.scale,
                 is_causal=config.causal,
-                query_seq_lengths=args.get("all_queries"),
+                query_seq_lengths=args.get("queries"),
                 key_value_seq_lengths=args.get("lengths"),
                 local_window_size=None if config.window is None else (config.window - 1, 0),
                 implementation="cudnn",

@@ -1,7 +1,8 @@
 """The forward and backward attention primitives: cuDNN where it can run, and the same arithmetic in XLA elsewhere.
 
 Their operands are `q`, `k` and `v`; perhaps a `bias`, and `lengths`, the number of keys that each example has; and
-for the backward pass `out`, its cotangent `pull`, and `normaliser`, each row's log-sum-exp.
+for the backward pass `out`, its cotangent `pull`, and `normaliser`, each row's log-sum-exp. With `lengths`, that
+pass may be told the number of `queries` in each example, after which all cotangents are zero and no results are read.
 """
 
 import functools

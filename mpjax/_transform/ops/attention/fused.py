@@ -16,8 +16,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._transform.ops.attention import flash, masked_rows
+from mpjax._transform.ops.attention import flash, masked_rows, transposed
 from mpjax._transform.ops.attention.layout import (
+    dropping,
     floor,
     like_keys,
     like_queries,
@@ -65,34 +66,52 @@ class FusedAttention:
         return {"out": over_keys(jnp.where(operands.get("kept", True), weights, 0), v, v.dtype)}
 
     def forward(self, wanted: tuple[str, ...], operands: Arrays) -> tuple[Arrays, Any]:
-        """The output, and each row's log-sum-exp."""
+        """The output; each row's log-sum-exp; and under dropout perhaps the mean of its keys under its weights."""
         given, half = _kernel_operands(operands), operands["q"].dtype
-        out, own = flash.forward(self.config, **given)
+        # Under dropout this call is made for its normaliser, so its output is free to be another mean.
+        out, own = flash.forward(self.config, **given | ({"v": given["k"]} if "kept" in operands else {}))
         normaliser = jnp.logaddexp(own, operands["sink"]) if "sink" in operands else own
+        saved = {}
         if "kept" in operands:  # attention over the kept keys alone, scaled down to their share of all the weight
+            if (
+                "bias" not in wanted
+                and "sink" not in operands
+                and transposed.gains(self.config, given["q"], given["k"])
+            ):
+                saved["mean key"] = out
             out, own = flash.forward(self.config, **given | {"bias": _dropping(operands)})
         if own is not normaliser:
             out = (out.astype(jnp.float32) * like_queries(jnp.exp(own - normaliser))).astype(half)
         if "masked" in operands:
             out = jnp.where(like_queries(operands["masked"]), masked_rows.output(operands).astype(half), out)
             normaliser = jnp.where(operands["masked"], -floor(half), normaliser)  # the backward kernel then skips them
-        return {"out": out}, normaliser
+        return {"out": out}, saved | {"normaliser": normaliser}
 
     def backward(self, wanted: tuple[str, ...], operands: Arrays, results: Arrays, saved: Any, pulls: Arrays) -> Arrays:
         """The gradients."""
         out, pull, of_bias = results["out"], pulls["out"], "bias" in wanted
         run = functools.partial(flash.backward, self.config._replace(bias_gradient=of_bias))
-        given = _kernel_operands(operands) | {"out": out, "pull": pull, "normaliser": saved}
+        given = _kernel_operands(operands) | {"out": out, "pull": pull, "normaliser": saved["normaliser"]}
         if "kept" in operands:
             # A score's gradient is `weight * (kept * pull @ value - pull @ out)`, and each call gives one term.
             found = run(**given | {"bias": _dropping(operands), "out": jnp.zeros_like(out)})
             found["bias"] = summed_like(found["bias"], operands["bias"]) if of_bias else None
-            second = run(**given | {"v": jnp.zeros_like(operands["v"])})
+            if "mean key" in saved:
+                factor = (
+                    like_queries(jnp.where(operands.get("masked", False), 0, row_dots(pull, out))) * -self.config.scale
+                )
+                dk = transposed.over_queries(
+                    self.config, operands, saved["normaliser"], factor * given["q"].astype(jnp.float32)
+                )
+                second = {"q": factor * saved["mean key"].astype(jnp.float32), "k": dk}
+            else:
+                second = run(**given | {"v": jnp.zeros_like(operands["v"])})
             found = _plus(found, {name: x for name, x in second.items() if name != "v"})
         else:
             found = run(**given)
         if "sink" in wanted:
-            found["sink"] = summed_like(-jnp.exp(operands["sink"] - saved) * row_dots(pull, out), operands["sink"])
+            share = jnp.exp(operands["sink"] - saved["normaliser"])
+            found["sink"] = summed_like(-share * row_dots(pull, out), operands["sink"])
         if "shrink" in operands:
             shrink = operands["shrink"]
             found |= {
@@ -117,8 +136,7 @@ def _kernel_operands(operands: Arrays) -> Arrays:
 
 
 def _dropping(operands: Arrays) -> jax.Array:
-    bias = jnp.where(operands["kept"], operands.get("bias", jnp.float32(0)), floor(operands["q"].dtype))
-    return jnp.broadcast_to(bias, (*bias.shape[:-2], operands["q"].shape[-4], operands["k"].shape[-3]))
+    return dropping(operands["kept"], operands.get("bias", jnp.float32(0)), operands["q"], operands["k"])
 
 
 def _plus(gradients: Arrays, more: Arrays) -> Arrays:

@@ -9,6 +9,7 @@ from mpjax._transform.ir.formula import vary_alike
 from mpjax._transform.ops.attention.layout import floor
 from mpjax._transform.ops.centring import if_harmless
 from mpjax._transform.ops.define import define
+from mpjax._transform.ops.halves import differentiated_as
 
 _SAMPLES = 16
 # The centre is the mean of two keys, but at most this many times the smaller, in case the other is an outlier.
@@ -24,15 +25,15 @@ def centre_of(x: Any, seen: Any, half: Any, *, every: bool = False) -> jax.Array
     """
     x, keys = jax.lax.stop_gradient(x), x.shape[-3]
     if seen is None:
-        sample = jnp.concatenate([x[..., :2, :, :], x[..., :: -(-keys // _SAMPLES), :, :]], -3)
+        leading, sample = x, x[..., :: -(-keys // _SAMPLES), :, :]
     else:
         counts = jnp.cumsum(seen, -3)
         total = counts[..., -1:, :, :]
         steps = jax.lax.broadcast_to_rank(jax.lax.iota(jnp.int32, _SAMPLES + 2)[:, None, None] - 1, x.ndim)
         ranks = jnp.minimum(jnp.maximum(steps * total // _SAMPLES, jnp.minimum(steps + 2, 2)), total)
         places = (counts[..., None, :, :, :] < ranks[..., None, :, :]).sum(-3)
-        sample = jnp.where(total > 0, jnp.take_along_axis(x, places, -3, mode="clip"), 0)
-    first, second = sample[..., :1, :, :], sample[..., 1:2, :, :]
+        leading = sample = jnp.where(total > 0, jnp.take_along_axis(x, places, -3, mode="clip"), 0)
+    first, second = leading[..., :1, :, :], leading[..., 1:2, :, :]
     size = jnp.fmin(abs(first + second) / 2, _NEAR * jnp.fmin(abs(first), abs(second)))
     centre = jnp.where(jnp.sign(first) == jnp.sign(second), jnp.sign(first) * size, 0)
     others = (x if seen is None else jnp.where(seen, x, 0)) if every else sample
@@ -40,8 +41,11 @@ def centre_of(x: Any, seen: Any, half: Any, *, every: bool = False) -> jax.Array
 
 
 def without_junk(x: Any, counts: Any, limit: float) -> jax.Array:
-    """`x` with zeros for NaN and for what is beyond `limit`, in the rows for which `counts` does not hold."""
-    return jnp.where(counts | (abs(x) < limit), x, 0)
+    """`x` with zeros for NaN and for what is beyond `limit`, in the rows for which `counts` does not hold.
+
+    Its derivative is that of `x`, as in float32, so the backward pass needs no record of what was replaced.
+    """
+    return differentiated_as(x, jnp.where(counts | (abs(x) < limit), x, 0))
 
 
 def junk_limit(half: Any) -> float:

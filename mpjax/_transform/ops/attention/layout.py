@@ -15,10 +15,19 @@ from mpjax._transform.ir.formula import vary_alike
 from mpjax._transform.ir.subsets import put
 from mpjax._transform.ops.product import rounded_einsum
 
+# Scores that are multiplied by this weigh all keys alike. Only bfloat16 has the range for their gradients.
+SHRINK = 2.0**-30
+
 
 def floor(half: Any) -> float:
     """The bias that hides a key. cuDNN needs a finite one, and below -2**23 its exponentials are suspected of NaN."""
     return -6e4 if half == jnp.float16 else -(2.0**22)
+
+
+def dropping(kept: Any, bias: Any, q: Any, k: Any) -> jax.Array:
+    """A bias that also hides the keys whose weights dropout does not keep."""
+    bias = jnp.where(kept, bias, floor(q.dtype))
+    return jnp.broadcast_to(bias, (*bias.shape[:-2], q.shape[-4], k.shape[-3]))
 
 
 def like_queries(x: Any) -> jax.Array:

@@ -5,13 +5,17 @@ marked in `ties`. JAX still differentiates through a mask that was added, but no
 marks the first kind. Without `ties`, all keys count alike.
 """
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from mpjax._transform.ops.attention import flash
 from mpjax._transform.ops.attention.layout import (
+    SHRINK,
     by_query_blocks,
+    dropping,
     like_queries,
     over_keys,
     over_queries,
@@ -49,6 +53,8 @@ def gradients(operands: Arrays, out: Any, pull: Any, scale: float, gated: bool, 
     if not masks and not of_bias:
         dv = pull.sum((-4, -2), jnp.float32)[..., None, :, :] / keys
         return {"v": dv} | (_in_closed_form(q, k, v, pull, scale) if gated else {})
+    if masks.keys() == {"kept"} and gated and not of_bias and q.dtype == jnp.bfloat16:
+        return _under_dropout(operands, out, pull, scale)
 
     def block(rows: Any, masks: Arrays) -> Any:
         q, out, pull = rows
@@ -68,6 +74,35 @@ def gradients(operands: Arrays, out: Any, pull: Any, scale: float, gated: bool, 
     masks |= {"bias": operands["bias"]} if of_bias else {}
     per_query, per_score, sums = by_query_blocks(block, rows, (q, out, pull), masks)
     return per_query | per_score | sums
+
+
+def _under_dropout(operands: Arrays, out: Any, pull: Any, scale: float) -> Arrays:
+    """One more call of the kernel, on scores too small to count. It stops at each example's last masked row.
+
+    It gives the kept keys' term of `(kept * pull @ value - pull @ out) / keys`. The other is alike for all keys.
+    """
+    (q, k, v), masked = (operands[name] for name in "qkv"), operands["masked"]
+    queries, keys = q.shape[-4], k.shape[-3]
+    last = jnp.where(masked, flash.along(-2, queries, q.ndim), 0).max((-4, -3, -2), keepdims=True)
+    found = flash.backward(
+        flash.Config(scale * SHRINK),
+        q,
+        k=k,
+        v=v,
+        bias=dropping(operands["kept"], jnp.float32(0), q, k),
+        lengths=jnp.full_like(last, keys),
+        queries=last + 1,
+        out=jnp.zeros_like(out),
+        pull=pull,
+        normaliser=jnp.full_like(row_dots(pull, out), math.log(keys)),
+    )
+    dq, dk = (found[name].astype(jnp.float32) / SHRINK for name in "qk")
+    mean = like_queries(row_dots(pull, out)) * (scale / keys)
+    return {
+        "q": jnp.where(like_queries(masked), dq, 0) - mean * k.sum(-3, jnp.float32, keepdims=True)[..., None, :],
+        "k": dk - (mean * q.astype(jnp.float32)).sum((-4, -2))[..., None, :, :],
+        "v": found["v"],
+    }
 
 
 def _in_closed_form(q: Any, k: Any, v: Any, pull: Any, scale: float) -> Arrays:

@@ -96,6 +96,10 @@ class Chooser:
             return dataclasses.replace(attention, blocked=blocked, mixed=mixed), extra, f"in XLA, as {why}"
         attention = dataclasses.replace(attention, scale=scales, mask=mask, dropout=inner, length=self._length(mask))
         attention = dataclasses.replace(attention, separable=self._is_separable(mask))
+        if inner:  # dropout's factor joins the values, so that the kernel's own output is the program's
+            shared = [t for t in on_output if not t.replaces and not self._varies(t.op, roles.queries, roles.group)]
+            own = tuple(term for term in on_output if term not in shared)
+            attention = dataclasses.replace(attention, on_values=(*on_values, *shared), on_output=own)
         mixed = (mask.ungated or mask.binary) and self._is_mixed(mask.terms, mask.causal)
         extras = ["dropout"] * bool(inner) + ["a sink"] * (self._sink is not None)
         return dataclasses.replace(attention, mixed=mixed), extra, ", ".join([str(mask), *extras])
@@ -146,10 +150,8 @@ class Chooser:
                 raise Mismatch("its scores are multiplied by an array that cannot move to the queries or the keys")
         if not all(term.replaces for term in on_weights):
             raise Mismatch("its weights are multiplied by an array that differs from query to query and key to key")
-        if on_weights and any(
-            self._varies(t.op, self._roles.heads, self._roles.group) for t in (*on_scores, *on_weights)
-        ):
-            raise Mismatch("it has dropout, and a mask or a bias for each head")
+        if on_weights and any(self._varies(t.op, self._roles.heads, self._roles.group) for t in on_scores):
+            raise Mismatch("it has dropout, and a bias or another mask for each head")
 
     def _blocked(self, formula: Any, on_scores: Terms, on_weights: Terms, zeroes: bool) -> BlockedAttention:
         """Blocks may skip keys whose score is one constant, or whose weight is zero."""

@@ -1,18 +1,22 @@
 """Recognises scaled dot-product attention by its data flow: a dot, scales and masks, a softmax, a dot."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
+
+import jax
 
 from mpjax._base.dtypes import F32
 from mpjax._transform.ir import axes
 from mpjax._transform.ir.axes import Axis, Layout, View, extent, leaves
 from mpjax._transform.ir.graph import Graph, Rewrite, Step
-from mpjax._transform.ir.match import Mismatch
+from mpjax._transform.ir.match import Mismatch, matches
 from mpjax._transform.ir.primitives import FUSIBLE, size
 from mpjax._transform.ops.attention.terms import Term
 from mpjax._transform.rules.attention import chain
 from mpjax._transform.rules.attention.chain import Operand
 from mpjax._transform.rules.attention.choice import Chooser, Roles
+from mpjax._transform.rules.attention.prepare import Attention
 from mpjax._transform.rules.rule import Context, Rule
 
 
@@ -70,7 +74,18 @@ def _match(context: Context, division: Step) -> Sequence[Step]:
     roles = Roles(batch, heads, group, length, keys_axis)
     apply, extra, detail = chooser.choose(layouts, roles, max(extent(depth), extent(width)))
     detail += f", {extent(group)} queries a key" if extent(group) > 1 else ""
-    return [Rewrite.of(division if divides_late else second, apply, [query.atom, key.atom, value.atom, *extra], detail)]
+    last = division if divides_late else second
+    for found in matches(graph, key.atom, ("add", "x", "bias")) if apply.ignores_key_bias else ():
+        is_shared = set(leaves(*axes.of_operand(key.view, found["bias"]))).isdisjoint(leaves(keys_axis))
+        if is_shared and found["x"].aval == key.atom.aval:
+            operands = [query.atom, found["x"], value.atom, found["bias"], *extra]
+            return [Rewrite.of(last, functools.partial(_with_key_bias, apply), operands, detail)]
+    return [Rewrite.of(last, apply, [query.atom, key.atom, value.atom, *extra], detail)]
+
+
+def _with_key_bias(attention: Attention, q: Any, k: Any, v: Any, bias: Any, *others: Any) -> list[jax.Array]:
+    """The softmax cancels what is added to every key, so its gradient is zero. Summing it would give only noise."""
+    return attention(q, k + jax.lax.stop_gradient(bias), v, *others)
 
 
 ATTENTION = Rule("attention", "attention runs as one kernel", {"div"}, _match, is_kernel=True)

@@ -14,14 +14,13 @@ from mpjax._transform.ops import kernel
 from mpjax._transform.ops.attention import flash, keys
 from mpjax._transform.ops.attention.blocked import BlockedAttention
 from mpjax._transform.ops.attention.fused import FusedAttention
-from mpjax._transform.ops.attention.layout import floor, like_keys, like_queries, like_scores, padded, row_dots
+from mpjax._transform.ops.attention.layout import SHRINK, floor, like_keys, like_queries, like_scores, padded, row_dots
 from mpjax._transform.ops.attention.terms import Term, replay
 from mpjax._transform.ops.kernel import Arrays
 from mpjax._transform.rules.attention.masks import Mask, final_offsets
 
 # A key whose offset is this far below its row's largest has no weight worth having, and no say in the centre.
 _NEGLIGIBLE = -30.0
-_SHRINK = 2.0**-30
 # Under float16 XLA's scores are computed this many times too small, for the sake of range.
 _F16_MARGIN = 16.0
 
@@ -67,6 +66,11 @@ class Attention:
     mixed: bool = False
     zeroes_masked_rows: bool = False
     centres: bool = True
+
+    @property
+    def ignores_key_bias(self) -> bool:
+        """Whether a vector that is added to all keys shifts all the scores that count in a row alike."""
+        return not (self.blocked or self.on_keys or self.sink is not None or (self.mask.gated and self.mask.ungated))
 
     def __call__(self, *args: Any) -> list[jax.Array]:
         """The output, from queries, keys, values and the formula's inputs in the program's own layouts."""
@@ -202,7 +206,7 @@ class _Rows:
             return
         if by_key and not mask.causal and offsets.shape[-3] == 1 and (half == jnp.bfloat16 or not mask.gated):
             # Whole examples are masked, so their queries can be made too small to score.
-            self._shrink = jnp.where(masked, _SHRINK if mask.gated else 0.0, 1.0)
+            self._shrink = jnp.where(masked, SHRINK if mask.gated else 0.0, 1.0)
             self.operands |= {"shrink": self._shrink} if mask.gated else {}
             if "bias" in self.operands and mask.binary:
                 self.operands["bias"] = jnp.where(masked, 0, self.operands["bias"])

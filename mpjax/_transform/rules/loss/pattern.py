@@ -15,13 +15,16 @@ from jax.extend.core import Var
 from mpjax._base.dtypes import BF16, F32, HALVES
 from mpjax._base.internals import scopes
 from mpjax._transform.ir.axes import Layout, extent
+from mpjax._transform.ir.formula import Op
 from mpjax._transform.ir.graph import Atom, Graph, Rewrite, Step
 from mpjax._transform.ir.match import Mismatch
 from mpjax._transform.ir.primitives import FUSIBLE, is_on_mesh, size
 from mpjax._transform.ops.centring import centred_classes
 from mpjax._transform.ops.chunked import ChunkedRows, Head, choose_chunks
 from mpjax._transform.ops.product import rounded_einsum
+from mpjax._transform.ops.rows import add_bias
 from mpjax._transform.ops.scaling import SCALE_SCOPE
+from mpjax._transform.rules.loss.invariance import ignores_offset
 from mpjax._transform.rules.loss.prepare import Loss, Source
 from mpjax._transform.rules.loss.region import Projection, Region
 from mpjax._transform.rules.loss.weighted_sum import find_weighted_sum
@@ -125,6 +128,7 @@ def _chunked(context: Context, dot: Step) -> Sequence[Step]:
     repays = halves == [BF16] and math.prod(sizes) >= 2 * extent(first.depth) and not is_on_mesh(dot.outvars[0])
     label = region.label_of_plain_loss(tail) if tail and repays else None
 
+    returned = tuple(dict.fromkeys(op for op, *_ in region.results.values()))
     heads, sources, operands = [], [], []
     for found, half in zip(projections, halves):
         matrix, written = found.dot.invars[found.side], found.dot.outvars[0].aval.dtype
@@ -134,9 +138,9 @@ def _chunked(context: Context, dot: Step) -> Sequence[Step]:
         # Logits that are returned have to exist all at once, and are stored as plain casts would store them.
         stored = half if region.returns_logits and half != np.float16 else written
         heads.append(Head(found.op, half, stored, written, matrix_axis, label if stored == F32 else None))
-        sources.append(
-            Source(found.moves(row_axes), _centres(context, found.dot, found.side), not region.has_gradient(found))
-        )
+        centres, is_constant = _centres(context, found.dot, found.side), not region.has_gradient(found)
+        moves_results = centres and not ignores_offset(formula, found.op, returned)
+        sources.append(Source(found.moves(row_axes), centres, moves_results, is_constant))
         operands += [found.dot.invars[1 - found.side], matrix]
     if not region.tainted.isdisjoint(atom for atom in operands if graph.producer(atom)):
         raise Mismatch("its logits are compared with other logits that follow from them")
@@ -151,7 +155,11 @@ def _chunked(context: Context, dot: Step) -> Sequence[Step]:
         )
         for var, (op, view, summed) in region.results.items()
     ]
-    rows = ChunkedRows(formula, tuple(heads), tuple(dict.fromkeys(op for op, *_ in back)), chunks)
+    if not any(source.moves_results for source in sources):
+        # With no sum over each row, the kernel that writes the logits' cotangent can sum it for the bias.
+        plain = (Op(jnp.add, (), op.operands) if op.function is add_bias else op for op in formula.ops)
+        formula = formula._replace(ops=tuple(plain))
+    rows = ChunkedRows(formula, tuple(heads), returned, chunks)
     others, total = (tail.inputs[len(results) :], tail.outputs) if tail else ((), ())
     detail = f"{chunks[1]} chunk{'s' * (chunks[1] > 1)}, " + ("one pass" if tail else "recomputed in the backward pass")
     detail += ", as its logits are returned" * region.returns_logits

@@ -29,11 +29,13 @@ class Source(NamedTuple):
     Attributes:
         moves: Layouts for the hidden states, each followed by bounds to apply to their rows.
         centres: Whether what the classes share is kept apart.
+        moves_results: Whether the logit that this gives to a row may have a gradient.
         is_constant: Whether the program stops its gradient.
     """
 
     moves: tuple[tuple[Layout, tuple[Any, ...]], ...]
     centres: bool
+    moves_results: bool
     is_constant: bool
 
 
@@ -99,7 +101,8 @@ class Loss:
             hidden = layout(hidden)[tuple(slice(*bound) for bound in bounds)]
         matrix, found = jax.lax.slice_in_dim(matrix, 0, self.classes, axis=1 - head.matrix_axis), {}
         if source.centres:
-            matrix, found["offset", i] = centred_classes(hidden, matrix, head.matrix_axis, head.half)
+            matrix, offset = centred_classes(hidden, matrix, head.matrix_axis, head.half)
+            found["offset", i] = offset if source.moves_results else jax.lax.stop_gradient(offset)
         return found | {("hidden", i): hidden, ("matrix", i): self._aligned(matrix, 1 - head.matrix_axis)}
 
     def _aligned(self, x: Any, axis: int) -> jax.Array:
