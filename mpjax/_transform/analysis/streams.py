@@ -54,11 +54,11 @@ def norm_inputs(graph: Graph) -> dict[Var, Norm]:
             and _reaches_root(graph, step, size(x))
             and count(x.aval.shape[axis] for axis in axes) >= _MIN_ROW
         ):
-            found[x] = Norm(axes, step.outvars[0], _total(graph, x, axes))
+            found[x] = Norm(axes, step.outvars[0], next(iter(totals(graph, x, axes)), None))
             centring = graph.producer(x, "sub")
             if centring and size(centring.invars[1]) < size(x) == size(whole := centring.invars[0]):
-                total = _total(graph, whole, axes)
-                if total in graph.upstream(centring.invars[1:], lambda var: not _is_sum(graph, var)):
+                sources = graph.upstream(centring.invars[1:], lambda var: not _is_sum(graph, var))
+                for total in filter(sources.__contains__, totals(graph, whole, axes)):
                     found[whole] = Norm(axes, step.outvars[0], total)
     return found
 
@@ -73,9 +73,10 @@ def _is_sum(graph: Graph, var: Var) -> bool:
     return graph.producer(var, "reduce_sum") is not None
 
 
-def _total(graph: Graph, x: Var, axes: tuple[int, ...]) -> Var | None:
+def totals(graph: Graph, x: Var, axes: tuple[int, ...]) -> list[Var]:
+    """The sums of `x` over `axes`. A mean and a variance may each have their own."""
     sums = (step for step in graph.consumers(x) if step.primitive.name == "reduce_sum")
-    return next((step.outvars[0] for step in sums if tuple(step.params["axes"]) == axes), None)
+    return [step.outvars[0] for step in sums if tuple(step.params["axes"]) == axes]
 
 
 def _reaches_root(graph: Graph, step: Any, largest: int) -> bool:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jax import lax
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
 from mpjax._base.internals import asks_to_be_inlined, is_softmax, open_jaxpr, stop_gradient_step, transforms, user_line
@@ -89,12 +90,20 @@ def flatten(closed: Any, *, hoist_constants: bool = True) -> Graph:
                 results = copy(_with_fixed_shift(inner), dict(zip(inner.invars, renamed(eqn.invars))), source)
             else:
                 results = [Var(var.aval) for var in eqn.outvars]
-                steps.append(eqn.replace(invars=renamed(eqn.invars), outvars=results, source_info=source))
+                steps.append(_as_square(eqn.replace(invars=renamed(eqn.invars), outvars=results, source_info=source)))
             names.update(zip(eqn.outvars, results, strict=True))
         return renamed(body.outvars)
 
     outputs = copy(jaxpr, {var: var for var in [*jaxpr.constvars, *jaxpr.invars]}, None)
     return Graph(jaxpr.invars, steps, outputs, constants).pruned()
+
+
+def _as_square(eqn: Any) -> Any:
+    """`pow(x, 2)`, as Keras writes a norm's squares, in the usual spelling. Any other step stays as it is."""
+    if eqn.primitive.name != "pow" or eqn.invars[0].aval != eqn.outvars[0].aval:
+        return eqn
+    is_square = not eqn.invars[1].aval.shape and getattr(eqn.invars[1], "val", None) == 2
+    return eqn.replace(primitive=lax.integer_pow_p, invars=eqn.invars[:1], params={"y": 2}) if is_square else eqn
 
 
 def _with_fixed_shift(softmax: Jaxpr) -> Jaxpr:

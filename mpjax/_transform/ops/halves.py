@@ -111,16 +111,27 @@ def _standardised_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
 standardised.defjvp(_standardised_jvp, symbolic_zeros=True)
 
 
+def _shifted(axes: tuple[int, ...], x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`x` less the mean of a sixteenth of its values, which is within four deviations of the true mean; and that."""
+    axis = max(axes[1:] or axes, key=lambda axis: x.shape[axis])  # not the batch, which may be sharded
+    shift = jax.lax.slice_in_dim(x, 0, -(-x.shape[axis] // 16), axis=axis).mean(axes, keepdims=True)
+    return x - shift, shift.squeeze(axes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def shifted_sum(axes: tuple[int, ...], x: jax.Array) -> jax.Array:
+    """The sum of `x` over `axes`, from the pass that `squared_deviations` makes."""
+    shifted, shift = _shifted(axes, x)
+    return jnp.where(jnp.isfinite(shift), shifted.sum(axes), 0) + shift * (x.size // shift.size)
+
+
+shifted_sum.defjvp(lambda axes, primals, tangents: (shifted_sum(axes, *primals), tangents[0].sum(axes)))
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def squared_deviations(axes: tuple[int, ...], x: jax.Array) -> jax.Array:
-    """The sum of `(x - mean)**2` over `axes`, from one pass over `x`.
-
-    The sums are taken about the mean of a sixteenth of the values. That lies within four deviations of the true
-    mean, whatever the values are, so the subtraction at the end loses at most four bits.
-    """
-    axis = max(axes[1:] or axes, key=lambda axis: x.shape[axis])  # not the batch, which may be sharded
-    part = jax.lax.slice_in_dim(x, 0, -(-x.shape[axis] // 16), axis=axis)
-    shifted = x - jax.lax.stop_gradient(part.mean(axes, keepdims=True))
+    """The sum of `(x - mean)**2` over `axes`, from one pass over `x`. The subtraction loses at most four bits."""
+    shifted, _ = _shifted(axes, x)
     total = shifted.sum(axes)
     return jnp.maximum(jnp.square(shifted).sum(axes) - total * (total / (x.size // total.size)), 0)
 
@@ -129,7 +140,9 @@ def squared_deviations(axes: tuple[int, ...], x: jax.Array) -> jax.Array:
 def _squared_deviations_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """The mean's tangent is left out, since it is multiplied by the sum of the deviations, which is zero."""
     (x,), (dx,) = primals, tangents
-    return squared_deviations(axes, x), 2 * ((x - x.mean(axes, keepdims=True)) * dx).sum(axes)
+    total = shifted_sum(axes, x)
+    mean = jnp.expand_dims(total / (x.size // total.size), axes)
+    return squared_deviations(axes, x), 2 * ((x - mean) * dx).sum(axes)
 
 
 def differentiated_as(x: Any, value: Any) -> jax.Array:

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Sequence
 
-from mpjax._transform.analysis.streams import is_deviation, norm_inputs, residual_sums, squared
-from mpjax._transform.ir.graph import Atom, Graph, Step
+from mpjax._transform.analysis.streams import is_deviation, norm_inputs, residual_sums, squared, totals
+from mpjax._transform.ir.graph import Atom, Graph, Rewrite, Step
 from mpjax._transform.ir.match import matches
 from mpjax._transform.ir.primitives import size
 from mpjax._transform.ops import halves
@@ -33,7 +33,9 @@ def _variance(context: Context, step: Step) -> Sequence[Step]:
         is_large = rows >= _MIN_ROWS and all(isinstance(n, int) for n in x.aval.shape)
         is_plain = context.is_inner_activation(x) and not any(x.aval.sharding.spec[i] for i in axes[1:] or axes)
         if is_large and is_plain and _is_mean(graph, found["mean"], x, axes, rows):
-            return widening(step, functools.partial(halves.squared_deviations, axes), [x])
+            sums = [graph.producer(total) for total in totals(graph, x, axes)]
+            means = [Rewrite.of(total, lambda x: [halves.shifted_sum(axes, x)]) for total in sums if total]
+            return [*means, *widening(step, functools.partial(halves.squared_deviations, axes), [x])]
     return ()
 
 
