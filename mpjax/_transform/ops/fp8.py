@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from mpjax._transform.ir.primitives import count
 from mpjax._transform.ops.rounding import Rounding, WrittenProduct
@@ -31,27 +32,37 @@ def gains(eqn: Any) -> bool:
     )
 
 
-def dot(written: WrittenProduct, rounding: Rounding, a: Any, b: Any, target: Target) -> jax.Array:
+def scales_of(written: WrittenProduct, side: int, x: Any) -> jax.Array:
+    """The scales of a forward product's first (0) or second (1) operand, along the axes that are not summed."""
+    summed, _ = dict(written.params)["dimension_numbers"]
+    return _scales(abs(x).astype(jnp.float32).max(summed[side]), FORWARD)
+
+
+def dot(written: WrittenProduct, rounding: Rounding, target: Target, a: Any, b: Any, saved: Any = None) -> jax.Array:
     """The product of two half operands in 8 bits. In the backward pass the first is a cotangent.
 
     The second is then scaled as it was in the forward pass, which is along the axis that is now summed. Its scales
     move into the cotangent. So a padding row, whose cotangent is zero, sets no other row's scale in either pass.
+    They are found again unless they were `saved`.
     """
     summed, _ = dict(written.params)["dimension_numbers"]
-    last = tuple(range(-len(summed[0]), 0))
-    a, b = (jnp.moveaxis(x, axes, last) for x, axes in zip((a, b), summed))
-    size_a, size_b = (abs(x).astype(jnp.float32) for x in (a, b))
-    # The kernel that makes a cotangent also finds its maxima. The barrier has it stored in half until they are known.
-    a, b = (jax.lax.optimization_barrier(a) if rounding.backward else a).astype(jnp.float32), b.astype(jnp.float32)
-    rows, columns = (tuple(range(x.ndim - len(last))) for x in (a, b))
     if rounding.backward:
-        b_scales = _scales(size_b.max(columns), FORWARD)
+        others = [axis for axis in range(b.ndim) if axis not in summed[1]]
+        b_scales = _scales(abs(b).astype(jnp.float32).max(others), FORWARD) if saved is None else saved
+        b_scales = b_scales.transpose(np.argsort(np.argsort(summed[1])))
+    else:
+        a_scales, b_scales = scales_of(written, 0, a), scales_of(written, 1, b)
+    if target.is_cuda and not rounding.backward:  # or XLA transposes the float32 weights, not their 8-bit copy
+        b = with_layout_constraint(b, Layout(tuple(range(b.ndim))))
+    last = tuple(range(-len(summed[0]), 0))
+    a, b = (jnp.moveaxis(x, axes, last).astype(jnp.float32) for x, axes in zip((a, b), summed))
+    if rounding.backward:
         # A weight's gradient has one scale. Taking the maximum in this order needs no pass of its own.
-        largest = (size_a.max(rows) * b_scales).max() if rounding.of_kernel else _by(size_a, b_scales).max(last)
+        rows = tuple(range(a.ndim - len(last)))
+        largest = (abs(a).max(rows) * b_scales).max() if rounding.of_kernel else _by(abs(a), b_scales).max(last)
         a_scales = _scales(largest, GRADIENT)
         a, b = (_by(a, b_scales) * _spread(1 / a_scales, a)).astype(GRADIENT), _by(b, 1 / b_scales).astype(FORWARD)
     else:
-        a_scales, b_scales = (_scales(x.max(last), FORWARD) for x in (size_a, size_b))
         a, b = ((x * _spread(1 / scales, x)).astype(FORWARD) for x, scales in ((a, a_scales), (b, b_scales)))
     # Without the barrier XLA merges dots that share an operand, or takes the casts into a kernel that runs in half.
     a, b = jax.lax.optimization_barrier((a, b) if target.is_cuda else (a.astype(jnp.float32), b.astype(jnp.float32)))

@@ -15,7 +15,8 @@ from mpjax._transform.ops.target import Target
 
 def plain(a: Any, b: Any, *rest: Any, written: WrittenProduct, rounding: Rounding) -> jax.Array:
     """The product of half operands, for XLA to run as it likes."""
-    return written(a.astype(rounding.half), b.astype(rounding.half), *rest, preferred_element_type=rounding.result)
+    a, b = a.astype(rounding.half), b.astype(rounding.half)
+    return written(a, b, *rounding.own(rest), preferred_element_type=rounding.result)
 
 
 def best(target: Target, a: Any, *_: Any, written: WrittenProduct, rounding: Rounding) -> Callable[..., Any] | None:
@@ -23,14 +24,16 @@ def best(target: Target, a: Any, *_: Any, written: WrittenProduct, rounding: Rou
     target.warn_if_unaccelerated(rounding.half, rounding.fp8)
     half = rounding.half
     if rounding.fp8 and target.has_fp8:
-        return lambda a, b: fp8.dot(written, rounding, a.astype(half), b.astype(half), target)
+        return lambda a, b, *scales: fp8.dot(written, rounding, target, a.astype(half), b.astype(half), *scales)
     is_kernel_gradient = rounding.of_kernel and dict(written.params).get("feature_group_count") == 1
     if target.is_cuda and target.partitioned and is_kernel_gradient:
         return _kernel_gradient(written, rounding, a.ndim)
     if target.is_cuda:
-        return lambda a, *others: _on_cuda(written, rounding, target.partitioned, a.astype(half), *others)
+        return lambda a, b, *rest: _on_cuda(
+            written, rounding, target.partitioned, a.astype(half), b, *rounding.own(rest)
+        )
     if target.platform == "cpu" and written.primitive.name == "dot_general":
-        return lambda a, b: _dot_on_cpu(written, rounding.result, a.astype(half), b.astype(half))
+        return lambda a, b, *_: _dot_on_cpu(written, rounding.result, a.astype(half), b.astype(half))
     return None
 
 

@@ -21,8 +21,9 @@ from mpjax._transform.ir.formula import vary_alike
 from mpjax._transform.ir.graph import Step, as_written, evaluate
 from mpjax._transform.ir.primitives import PRODUCTS
 from mpjax._transform.ir.subsets import put
-from mpjax._transform.ops import lowering
+from mpjax._transform.ops import fp8, lowering
 from mpjax._transform.ops.define import define
+from mpjax._transform.ops.halves import half_cotangent
 from mpjax._transform.ops.rounding import Rounding, WrittenProduct
 
 
@@ -49,19 +50,26 @@ def written_product(primitive: Primitive, params: dict[str, Any]) -> WrittenProd
 def _abstract(a: Any, b: Any, *rest: Any, written: WrittenProduct, rounding: Rounding) -> Any:
     operands = [aval.update(dtype=rounding.half, weak_type=False) for aval in (a, b)]
     params = dict(written.params) | {"preferred_element_type": rounding.result}
-    return written.primitive.abstract_eval(*operands, *rest, **params)[0]
+    return written.primitive.abstract_eval(*operands, *rounding.own(rest), **params)[0]
 
 
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, written: WrittenProduct, rounding: Rounding
 ) -> tuple[Any, Any]:
     a, b = (jnp.asarray(x).astype(rounding.half) for x in primals[:2])  # what the backward pass keeps is half
-    terms = []
+    rest, terms = rounding.own(primals[2:]), []
     for side, tangent in enumerate(tangents[:2]):
         if not isinstance(tangent, ad.Zero):
-            terms.append(rounded_product(written, rounding, *_with((a, b), side, tangent), *primals[2:]))
-    result = rounded_product(written, rounding, a, b, *primals[2:])
-    return result, functools.reduce(jax.lax.add, terms) if terms else ad.Zero(jax.typeof(result).to_tangent_aval())
+            # The backward pass then stores the other operand's scales, and need not search it again.
+            saves = rounding.fp8 and not rounding.backward
+            others = [fp8.scales_of(written, 1 - side, jax.lax.stop_gradient((b, a)[side]))] if saves else rest
+            terms.append(rounded_product(written, rounding, *_with((a, b), side, tangent), *others))
+    result = rounded_product(written, rounding, a, b, *rest)
+    if not terms:
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    total = functools.reduce(jax.lax.add, terms)
+    # Both backward products read one half cotangent, which one kernel then rounds for both.
+    return result, half_cotangent(rounding.half, total) if rounding.fp8 else total
 
 
 def _with(items: Sequence[Any], index: int, item: Any) -> list[Any]:
@@ -74,7 +82,9 @@ def _transpose(cotangent: Any, *operands: Any, written: WrittenProduct, rounding
     result = rounding.half if rounding.half_gradients[side] else np.dtype(aval.dtype)
     backward = Rounding(rounding.half, result, fp8=rounding.fp8, backward=True, of_kernel=side == 1)
     rule = _transposed(written, side, aval.update(dtype=rounding.half, weak_type=False))
-    gradient = _reround(rule, backward, [cotangent.astype(rounding.half), known, *operands[2:]])
+    rest = rounding.own(operands[2:])
+    scales = operands[2:] if rounding.fp8 and not rounding.backward else ()
+    gradient = _reround(rule, backward, [cotangent.astype(rounding.half), known, *rest], scales)
     return _with([None] * len(operands), side, gradient.astype(aval.dtype))
 
 
@@ -89,7 +99,8 @@ def _transposed(written: WrittenProduct, side: int, aval: Any) -> Callable[..., 
 def _batch(
     operands: Sequence[Any], dims: Sequence[Any], *, written: WrittenProduct, rounding: Rounding
 ) -> tuple[Any, int]:
-    rounding = dataclasses.replace(rounding, fp8=False)  # examples must not share a scale
+    if rounding.fp8:  # examples must not share a scale
+        rounding, operands, dims = dataclasses.replace(rounding, fp8=False), operands[:2], dims[:2]
     return _reround(_batched(written, tuple(dims)), rounding, operands), 0
 
 
@@ -98,12 +109,12 @@ def _batched(written: WrittenProduct, dims: tuple[Any, ...]) -> Callable[..., An
     return jax.vmap(lambda *operands: written(*operands), dims)
 
 
-def _reround(rule: Callable[..., Any], rounding: Rounding, args: Sequence[Any]) -> Any:
+def _reround(rule: Callable[..., Any], rounding: Rounding, args: Sequence[Any], scales: Sequence[Any] = ()) -> Any:
     """Runs `rule`, which moves axes around one product, with that product rounded."""
 
     def run(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
         if step.primitive.name in PRODUCTS:
-            return [rounded_product(WrittenProduct.of(step), rounding, *operands)]
+            return [rounded_product(WrittenProduct.of(step), rounding, *operands, *scales)]
         return as_written(step, operands)
 
     avals = [jax.typeof(x) for x in args]

@@ -1,6 +1,7 @@
 """What a rounded product is: a product as it was written, and how it rounds."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -38,6 +39,10 @@ class Rounding:
     backward: bool = False
     accumulates: bool = False
     of_kernel: bool = False
+
+    def own(self, rest: Sequence[Any]) -> Sequence[Any]:
+        """Of the operands after the first two, those that JAX's product takes. An FP8 matmul may be given scales."""
+        return () if self.fp8 else rest
 
     def __repr__(self) -> str:
         return f"{'fp8' if self.fp8 else short_name(self.half)}->{short_name(self.result)}"

@@ -51,7 +51,7 @@ def _into_new_array(graph: Graph, biased: Step) -> list[Step]:
     """A matmul with its bias and perhaps a ReLU, unless XLA can join those to some other work on the result."""
 
     def only_moves(step: Step) -> bool:
-        return step.primitive.name in LAYOUT or _keeps_values(step, biased.outvars[0])
+        return step.primitive.name in LAYOUT | {"stop_gradient"} or _keeps_values(step, biased.outvars[0])
 
     readers = [r for x in graph.downstream(biased.outvars, only_moves) for r in graph.consumers(x) if not only_moves(r)]
     last = biased
