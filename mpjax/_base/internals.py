@@ -16,7 +16,7 @@ from jax._src.lib import cuda_versions
 from jax._src.nn import functions as nn_functions
 from jax._src.ops import special
 from jax._src.source_info_util import Scope, user_frame
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
@@ -36,20 +36,8 @@ def cudnn_kernel_params(params: dict[str, Any], bias_gradient: bool) -> dict[str
     return params
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
-    """A jaxpr and its constants. Closed and open jaxprs are two classes in jax 0.10 and one after it."""
-    return (jaxpr.jaxpr, list(jaxpr.consts)) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, [])
-
-
-def closed_like(closed: ClosedJaxpr, model: Any) -> Any:
-    """`closed` in the form, closed or open, that `model` has."""
-    return closed if isinstance(model, ClosedJaxpr) else closed.jaxpr
-
-
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     """The numbers of a scan's constant and carried operands."""
-    if "num_carry" in eqn.params:
-        return eqn.params["num_consts"], eqn.params["num_carry"]
     constants, carried, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
     return len(list(constants)), len(list(carried))
 
@@ -83,8 +71,8 @@ def can_checkpoint(eqn: Any) -> bool:
 
 
 def asks_to_be_inlined(eqn: Any) -> bool:
-    """Whether a `jit` has `inline=True`. jax 0.10 inlines those while tracing, and later versions keep them."""
-    return getattr(eqn.params["inline"], "name", None) == "JAX_LATE"
+    """Whether a `jit` has `inline=True`."""
+    return eqn.params["inline"] is jax.Inline.JAX_LATE
 
 
 def is_relu(eqn: Any) -> bool:
@@ -100,7 +88,7 @@ def is_softmax(eqn: Any) -> bool:
 
 def _is_own_rule(eqn: Any, *sources: str) -> bool:
     is_call = eqn.primitive.name == "custom_jvp_call"
-    return is_call and open_jaxpr(eqn.params["call_jaxpr"])[0].debug_info.func_src_info.startswith(sources)
+    return is_call and eqn.params["call_jaxpr"].debug_info.func_src_info.startswith(sources)
 
 
 def for_custom_partitioning(context: Any) -> Any | None:

@@ -64,8 +64,3 @@ def replicated_along(x: Any, axes: Axes) -> Axes:
 def ordered(axes: Iterable[Hashable]) -> Axes:
     """A set of axes in an order that all processes agree on."""
     return tuple(sorted(axes, key=str))
-
-
-def largest(x: jax.Array, axes: Axes) -> jax.Array:
-    """The maximum over `axes`. jax 0.10 refuses one over none."""
-    return lax.pmax(x, axes) if axes else x

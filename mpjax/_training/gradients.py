@@ -14,7 +14,7 @@ from mpjax._base.dtypes import BF16, F32
 from mpjax._base.internals import varying_axes
 from mpjax._base.paths import is_floating
 from mpjax._training import parts
-from mpjax._training.axes import Axes, largest, ordered, replicated_along, separate_axes, tracked, vary
+from mpjax._training.axes import Axes, ordered, replicated_along, separate_axes, tracked, vary
 from mpjax._training.inputs import check_rows_are_in_batch, explained, fold
 from mpjax._training.layout import keep_sharding
 from mpjax._training.options import Options
@@ -200,5 +200,5 @@ def _sum_gradient(grad: jax.Array, param: jax.Array, axes: Axes) -> jax.Array:
 def _agree(x: jax.Array, weight: jax.Array | None, axes: Axes) -> jax.Array:
     """One value for all replicas: the mean of statistics, and the largest of counters and keys."""
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(largest(jax.random.key_data(x), axes), impl=jax.random.key_impl(x))
-    return parts.shard_mean(x, weight, axes) if is_floating(x) else largest(x, axes)
+        return jax.random.wrap_key_data(lax.pmax(jax.random.key_data(x), axes), impl=jax.random.key_impl(x))
+    return parts.shard_mean(x, weight, axes) if is_floating(x) else lax.pmax(x, axes)

@@ -19,7 +19,7 @@ from mpjax._base.dtypes import BF16, F32
 from mpjax._base.internals import varying_axes
 from mpjax._base.paths import is_floating
 from mpjax._base.policy import Policy
-from mpjax._training.axes import largest, ordered
+from mpjax._training.axes import ordered
 from mpjax._training.bounds import Proof
 from mpjax._training.gradients import Gradients
 from mpjax._training.info import Reason, StepInfo
@@ -90,7 +90,7 @@ def guarded_update[T](
     sound = _stay_finite(pick(proposed, unproved), pick(old, pick(updated, unproved)), apart)
     if proof:
         holds = jnp.asarray(proof.holds(scalars, norm))
-        sound &= ~largest(~holds, ordered(varying_axes(holds) - apart))
+        sound &= ~jax.lax.pmax(~holds, ordered(varying_axes(holds) - apart))
 
     written = (jax.tree.leaves([values[name] for name in result.changed]) for values in (result.changed, variables))
     scale = record.loss_scale

@@ -50,6 +50,17 @@ def test_clipping_reads_no_gradient_again():
     assert sorted(filter(None, moved)) == [4, 6, 28]
 
 
+def test_many_small_leaves_share_kernels_and_are_updated_once():
+    """Beyond 200 leaves, Adam's bias correction is too large a call to be inlined as a matter of course."""
+
+    def create():
+        return make_state([jnp.ones(2048)] * 256, optax.adamw(1e-3))
+
+    step = mpjax.train_step(lambda params, x: (jnp.stack(params) * x).sum())
+    result = h100.plan(step, jax.eval_shape(create), jnp.ones((256, 2048)), donate_argnums=0)
+    assert len(result.kernels) < 128
+
+
 def test_unscaling_adds_no_kernel_for_a_leaf():
     extra = [len(plan("f16", layers).kernels) - len(plan("bf16", layers).kernels) for layers in (2, 6)]
     assert extra[0] == extra[1]

@@ -10,6 +10,7 @@ import pytest
 
 import mpjax
 from mpjax import Reason
+from mpjax._training import update
 from mpjax._training.bounds import Proof
 from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import evaluate
@@ -41,6 +42,14 @@ def test_sound_updates_of_a_large_state_are_applied(name):
     sizes = jnp.array([0, 1e-30, 1e15, 1])
     step = mpjax.train_step(lambda params, size: linear_loss(params, size * (jnp.arange(LARGE) % 2)))
     assert not jax.lax.scan(step, make_state({"w": jnp.zeros(LARGE)}, tx), sizes)[1].skipped.any()
+
+
+def test_an_update_of_many_leaves_is_bounded_and_not_read(monkeypatch):
+    read = []
+    monkeypatch.setattr(update, "_changes", lambda new, _: read.append(new) or new)
+    state = jax.eval_shape(lambda: make_state([jnp.ones(2048)] * 256, optax.adamw(1e-3)))
+    jax.eval_shape(mpjax.train_step(lambda params, x: (jnp.stack(params) * x).sum()), state, 1.0)
+    assert not read
 
 
 def test_an_element_too_large_for_the_bounds_stays_finite():

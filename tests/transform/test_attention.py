@@ -167,6 +167,28 @@ def test_spellings_are_fused_and_match_float32(name):
         assert error(grads[key], expected[key]) < TOLERANCE["f16"], key
 
 
+@pytest.mark.parametrize(
+    ("shape", "name", "cancels"),
+    [
+        ((N, H), "padding", True),
+        ((N, H), "dropout", True),
+        ((T, N, H), "plain", False),
+        *(((N, H), name, False) for name in ("soft cap", "gated keys", "plus one")),
+    ],
+)
+def test_the_keys_bias_has_a_gradient_unless_the_softmax_cancels_it(shape, name, cancels):
+    def loss(bias, p, valid):
+        return as_loss(FUSED[name][0])(p | {"k": p["k"] + bias}, valid)
+
+    args = normal(5, *shape, scale=0.5), INPUTS, VALID
+    found, expected = tuned(loss, "f16")(*args)[1], jax.jit(jax.grad(loss))(*args)
+    if cancels:
+        np.testing.assert_array_equal(found, np.zeros(shape, np.float32), strict=True)
+        assert abs(expected).max() < 1e-7
+    else:
+        assert error(found, expected) < 2 * TOLERANCE["f16"]
+
+
 def with_weights(p, valid):
     weights = nn.dot_product_attention_weights(p["q"], p["k"])
     return jnp.einsum("bhqk,bkhd->bqhd", weights, p["v"]) + weights.std()

@@ -13,6 +13,7 @@ from tests.transform.helpers import (
     fusions,
     misses,
     normal,
+    plans,
     products,
     tuned,
 )
@@ -96,6 +97,31 @@ def test_spellings_are_chunked_and_match_float32(name):
     assert error(value, expected) < 1e-3
     for key in PARAMS:
         assert error(grads[key], expected_grads[key]) < TOLERANCE["f16"], key
+
+
+def unlabelled(p, y):
+    """A row whose label matches no class only pushes all its logits down."""
+    z = logits(p)
+    return (jax.nn.logsumexp(z, -1) - (jax.nn.one_hot(y - V // 2, V) * z).sum(-1)).mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "ignores"),
+    [
+        *((ONE_PASS[name], True) for name in ("optax", "one-hot", "gather", "masked", "shifted")),
+        (with_z_loss, False),
+        (unlabelled, False),
+        (lambda p, y: jax.nn.logsumexp(logits(p), -1).mean(), False),
+        (lambda p, y: (jax.nn.logsumexp(z := logits(p), -1) - jax.lax.stop_gradient(z.max(-1))).mean(), False),
+    ],
+)
+def test_what_the_classes_share_has_a_gradient_unless_the_loss_cancels_it(loss, ignores):
+    params = PARAMS | {"w": PARAMS["w"] + normal(3, D, 1)}
+    (rewrite,) = (s for s in plans(loss, params, LABELS)[0].graph.steps if getattr(s, "rule", "") == "cross-entropy")
+    assert [source.moves_results for source in rewrite.apply.sources] == [not ignores]
+    grads, expected = tuned(loss)(params, LABELS)[1], jax.jit(jax.grad(loss))(params, LABELS)
+    for key in "hwb":
+        assert error(grads[key], expected[key]) < TOLERANCE["bf16"], key
 
 
 def test_accuracy_and_per_token_losses_come_along():

@@ -32,6 +32,24 @@ def test_two_half_values_are_stored_a_block(fun):
     assert grown / len(W) < 2.3 * X.size * 2
 
 
+def centred_twice(x):
+    """Keras's layer norm: the mean and the variance each sum the row."""
+    mean, inverse = x.mean(-1, keepdims=True), lax.rsqrt(x.var(-1, keepdims=True) + 1e-5)
+    return x * inverse - mean * inverse
+
+
+@pytest.mark.parametrize("norm", [centred_twice, lambda x: x * lax.rsqrt(jnp.power(x, 2.0).mean(-1, keepdims=True))])
+def test_the_input_of_a_norm_is_packed_in_other_spellings(norm):
+    def loss(ws, x):
+        return unrolled(ws, x, lambda x, w: x + nn.gelu(norm(x) @ w) @ w.T)
+
+    assert (
+        saved_bytes(mpjax.autocast(loss), W, X)
+        < saved_bytes(mpjax.autocast(loss, mpjax.Policy(disable="packing")), W, X) - X.size * 2
+    )
+    assert_matches_float32(loss, W, X)
+
+
 def test_a_users_checkpoint_is_respected():
     def stored(policy):
         return saved_bytes(mpjax.autocast(lambda ws, x: scanned(ws, x, jax.checkpoint(block, policy=policy))), W, X)

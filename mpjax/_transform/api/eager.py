@@ -14,9 +14,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import Jaxpr, Literal
 
-from mpjax._base.internals import is_eager, is_relu, open_jaxpr
+from mpjax._base.internals import is_eager, is_relu
 from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import Graph
 
@@ -52,12 +52,12 @@ def _variants(form: Hashable, options: Hashable) -> dict[Hashable, Any]:
     return {}
 
 
-def _form(closed: Any, numbers: list[bytes], seen: dict[int, int]) -> Hashable:
+def _form(jaxpr: Any, numbers: list[bytes], seen: dict[int, int]) -> Hashable:
     """All that a program is made of, except the values of its constants, which are added to `numbers`."""
-    if id(closed) in seen:
-        return seen[id(closed)]
-    seen[id(closed)] = len(seen)
-    jaxpr, constants = open_jaxpr(closed)
+    if id(jaxpr) in seen:
+        return seen[id(jaxpr)]
+    seen[id(jaxpr)] = len(seen)
+    constants = jaxpr.consts
     if constants and sum(map(len, numbers)) + sum(getattr(value, "nbytes", 0) for value in constants) > _CONSTANT_BYTES:
         raise _Incomparable
     numbers.extend(map(_bytes, constants))
@@ -71,7 +71,7 @@ def _form(closed: Any, numbers: list[bytes], seen: dict[int, int]) -> Hashable:
         return atom.aval
 
     def setting(value: Any) -> Hashable:
-        if isinstance(value, Jaxpr | ClosedJaxpr):
+        if isinstance(value, Jaxpr):
             return _form(value, numbers, seen)
         if isinstance(value, tuple):
             return tuple(map(setting, value))
@@ -93,7 +93,7 @@ def _has_jax_s_own_rule(eqn: Any) -> bool:
         return False
     source = eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info or ""
     if "custom_derivatives.py" in source:  # `defjvps`, which hides whose rule it wraps
-        return is_relu(eqn) and open_jaxpr(eqn.params["call_jaxpr"])[0].eqns[0].primitive != eqn.primitive
+        return is_relu(eqn) and eqn.params["call_jaxpr"].eqns[0].primitive != eqn.primitive
     return _JAX in source
 
 

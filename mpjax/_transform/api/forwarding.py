@@ -5,7 +5,6 @@ from typing import Any
 
 from jax.extend.core import Var
 
-from mpjax._base.internals import open_jaxpr
 from mpjax._transform.ir import nested
 
 # The position of an input and the order that its axes are now in; None for a value that was computed.
@@ -18,7 +17,6 @@ def forwarded(jaxpr: Any) -> list[int | None]:
 
 
 def _sources(jaxpr: Any) -> list[Source]:
-    jaxpr, _ = open_jaxpr(jaxpr)
     known: dict[Var, Source] = {
         var: (i, tuple(range(len(getattr(var.aval, "shape", ()))))) for i, var in enumerate(jaxpr.invars)
     }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jax import lax
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
-from mpjax._base.internals import asks_to_be_inlined, is_softmax, open_jaxpr, stop_gradient_step, transforms, user_line
+from mpjax._base.internals import asks_to_be_inlined, is_softmax, stop_gradient_step, transforms, user_line
 from mpjax._transform.ir.graph import Atom, Graph
 from mpjax._transform.ir.primitives import is_product
 
@@ -29,7 +29,6 @@ _contents: weakref.WeakKeyDictionary[Jaxpr, Contents] = weakref.WeakKeyDictionar
 
 def contents(jaxpr: Any) -> Contents:
     """Counts the steps of `jaxpr` and looks for products, visiting each nested program once."""
-    jaxpr, _ = open_jaxpr(jaxpr)
     if jaxpr not in _contents:
         _contents[jaxpr] = _total([step_contents(eqn) for eqn in jaxpr.eqns])
     return _contents[jaxpr]
@@ -46,27 +45,26 @@ def _total(parts: Sequence[Contents]) -> Contents:
     return Contents(sum(p.steps for p in parts), any(p.products for p in parts), any(p.backward for p in parts))
 
 
-def flatten(closed: Any, *, hoist_constants: bool = True) -> Graph:
-    """The graph of `closed`, without dead code.
+def flatten(jaxpr: Any, *, hoist_constants: bool = True) -> Graph:
+    """The graph of `jaxpr`, without dead code.
 
     A large call that is used several times stays a call, so that it is transformed and compiled once.
 
     Args:
-        closed: A jaxpr, closed or open.
+        jaxpr: A program, with its constants.
         hoist_constants: Whether to inline calls that hold constants. The bodies of control flow cannot take them.
     """
-    jaxpr, consts = open_jaxpr(closed)
     uses = _call_sites(jaxpr)
-    constants = dict(zip(jaxpr.constvars, consts, strict=True))
+    constants = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
     steps = []
 
     def inline(eqn: Any) -> bool:
         if not is_plain_call(eqn):
             return False
-        body, body_consts = open_jaxpr(eqn.params["jaxpr"])
+        body = eqn.params["jaxpr"]
         size, products, _ = contents(body)
         is_helper = size <= _HELPER_STEPS and (not products or asks_to_be_inlined(eqn))
-        return (hoist_constants or not body_consts) and (uses[body] == 1 or is_helper)
+        return (hoist_constants or not body.consts) and (uses[body] == 1 or is_helper)
 
     def copy(body: Jaxpr, names: dict[Var, Atom], caller: Any) -> Sequence[Atom]:
         def renamed(atoms: Sequence[Atom]) -> list[Atom]:
@@ -78,15 +76,15 @@ def flatten(closed: Any, *, hoist_constants: bool = True) -> Graph:
                 traceback = source.traceback if user_line(eqn) else caller.traceback
                 source = source.replace(traceback=traceback, name_stack=caller.name_stack + source.name_stack)
             if inline(eqn):
-                inner, inner_consts = open_jaxpr(eqn.params["jaxpr"])
+                inner = eqn.params["jaxpr"]
                 held = [Var(var.aval) for var in inner.constvars]
-                constants.update(zip(held, inner_consts, strict=True))
+                constants.update(zip(held, inner.consts, strict=True))
                 bound = dict(zip([*inner.constvars, *inner.invars], [*held, *renamed(eqn.invars)], strict=True))
                 results = copy(
                     inner, bound, source.replace(name_stack=source.name_stack.extend(f"jit({eqn.params['name']})"))
                 )
             elif is_softmax(eqn):
-                inner, _ = open_jaxpr(eqn.params["call_jaxpr"])
+                inner = eqn.params["call_jaxpr"]
                 results = copy(_with_fixed_shift(inner), dict(zip(inner.invars, renamed(eqn.invars))), source)
             else:
                 results = [Var(var.aval) for var in eqn.outvars]
@@ -133,7 +131,7 @@ def _call_sites(root: Jaxpr) -> Counter[Jaxpr]:
     while pending:
         for eqn in pending.pop().eqns:
             if eqn.primitive.name == "jit":
-                body, _ = open_jaxpr(eqn.params["jaxpr"])
+                body = eqn.params["jaxpr"]
                 uses[body] += 1
                 if uses[body] == 1:
                     pending.append(body)

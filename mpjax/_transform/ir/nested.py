@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Var
 
-from mpjax._base.internals import closed_like, scan_counts
+from mpjax._base.internals import scan_counts
 from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.ir.graph import Atom, Graph, Step
 
@@ -79,7 +79,7 @@ def callee(eqn: Any) -> Graph | None:
 def with_bodies(eqn: Any, closed: Sequence[Any]) -> Any:
     """The equation with programs of the same signatures in the place of its own. None leaves one as it is."""
     own = bodies(eqn)
-    jaxprs = [closed_like(new, body.jaxpr) if new else body.jaxpr for body, new in zip(own, closed, strict=True)]
+    jaxprs = [new or body.jaxpr for body, new in zip(own, closed, strict=True)]
     changes = {"branches": tuple(jaxprs)} if "branches" in eqn.params else dict(zip((b.param for b in own), jaxprs))
     return eqn.replace(params=eqn.params | changes)
 

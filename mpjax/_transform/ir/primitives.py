@@ -5,8 +5,6 @@ from typing import Any
 
 from jax.extend.core import jaxprs_in_params
 
-from mpjax._base.internals import open_jaxpr
-
 # Tensor cores speed these up, so their operands are rounded.
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 
@@ -63,7 +61,7 @@ def is_elementwise(eqn: Any) -> bool:
         return all(
             is_elementwise(inner) or inner.primitive.name in _WITHIN_ELEMENTWISE
             for body in jaxprs_in_params(eqn.params)
-            for inner in open_jaxpr(body)[0].eqns
+            for inner in body.eqns
         )
     return eqn.primitive.name in ELEMENTWISE
 

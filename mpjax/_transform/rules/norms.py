@@ -70,7 +70,7 @@ def _half_cotangent(context: Context, step: Step) -> Sequence[Step]:
 
 
 BATCH_NORM = Rule("batch norm", "a batch norm's gradient takes two sums, not three", {"add"}, _batch_norm)
-VARIANCE = Rule("variance", "a batch's variance takes one pass, and its gradient none", {"reduce_sum"}, _variance)
+VARIANCE = Rule("variance", "a batch's mean and variance take one pass", {"reduce_sum"}, _variance)
 HALF_COTANGENT = Rule(
     "half cotangent", "the cotangent of a normalised stream is stored in half", {"add"}, _half_cotangent
 )

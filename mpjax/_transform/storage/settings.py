@@ -9,7 +9,7 @@ from mpjax._transform.storage.in_place import is_worth_updating
 SWITCHES = {
     "recompute": "the backward pass repeats elementwise work, so that less is stored",
     "packing": "the float32 input of a norm is stored in 16 bits",
-    "update in place": "a large matmul adds to or multiplies an array in the same kernel",
+    "update in place": "a large matmul takes in the sum, product or bias after it",
     "loop hoisting": "a scan's weights are joined and rounded outside it",
 }
 

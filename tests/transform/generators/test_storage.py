@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import mpjax
@@ -47,6 +48,28 @@ def orders(gradient, params):
         return {"first": first, "second": pull(noise_like(p, 2))[0]}
 
     return jax.jit(run)(params)
+
+
+@seeds(2)
+def test_a_bias_and_a_relu_run_in_their_matmul(rng, monkeypatch):
+    monkeypatch.setattr(update, "MIN_SIZE", 2**10)
+    add, policy = either_way(rng, jnp.add), layers.policy(rng)
+    params = {name: layers.weight(rng, WIDTH, WIDTH) for name in ("up", "down")}
+    params |= {"x": layers.hostile(rng, 2, 32, WIDTH), "bias": layers.vector(rng, WIDTH)}
+
+    def loss(p):
+        h = jax.nn.relu(add(p["x"] @ p["up"], p["bias"])) @ p["down"]
+        return (jnp.tanh(h) * noise_like(h, 3)).sum()
+
+    def gradient(p):
+        return mpjax.grad(loss, policy)(p, loss_scale=1)
+
+    forward, apart = (mpjax.autocast(loss, mpjax.Policy(policy, disable=off)) for off in ((), "update in place"))
+    assert all("product_update" in str(jax.make_jaxpr(fun)(params)) for fun in (forward, gradient))
+    np.testing.assert_allclose(jax.jit(forward)(params), jax.jit(apart)(params), rtol=1e-5, strict=True)
+    assert_as_exact(
+        *(orders(f, params) for f in (jax.grad(loss), jax.grad(plain_casts(loss, policy)), gradient)), policy
+    )
 
 
 @seeds(1)
