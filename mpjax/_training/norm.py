@@ -78,16 +78,18 @@ def _in_few_kernels(*leaves: jax.Array) -> jax.Array:
     """One kernel for each large leaf, and a handful for all the rest."""
     small = [leaf.astype(jnp.float32) for leaf in leaves if leaf.size <= _SMALL]
     sums = [_sum_squares(_join(part)) for part in chunks(small, _OPERANDS)]
-    return _total(sums + [_by_rows(leaf) for leaf in leaves if leaf.size > _SMALL])
+    # XLA would otherwise sum a frozen weight's gradient of zeros while it compiles, which takes minutes.
+    shrink = lax.optimization_barrier(jnp.float32(_SHRINK))
+    return _total(sums + [_by_rows(leaf, shrink) for leaf in leaves if leaf.size > _SMALL])
 
 
 @jax.jit
-def _by_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _by_rows(x: jax.Array, shrink: jax.Array) -> tuple[jax.Array, jax.Array]:
     row = math.gcd(x.size, _ROW)
     x = (x.reshape(-1, row) if row >= 256 else x.reshape(1, -1)).astype(jnp.float32)
     # One reduction of two operands. XLA does not always join two of one, and would then read the leaf twice.
     zeros = (np.float32(0), np.float32(0))
-    return lax.reduce((jnp.square(x), jnp.square(x * _SHRINK)), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (1,))
+    return lax.reduce((jnp.square(x), jnp.square(x * shrink)), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (1,))
 
 
 def _total(pairs: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:

@@ -326,8 +326,8 @@ def drop(w):
 BLOCKED = {
     "soft cap": (long_attention(lambda s: 5 * jnp.tanh(s / 5)), 3),
     "window": (long_attention(jnp.tanh, lambda behind: (behind >= 0) & (behind < 100)), 3),
-    "dropout": (long_attention(after=drop), 3),
-    "a hidden row": (long_attention(visible=lambda behind: behind > 0, after=drop), 1),
+    "dropout": (long_attention(jnp.tanh, after=drop), 3),
+    "a hidden row": (long_attention(jnp.tanh, lambda behind: behind > 0, drop), 1),
 }
 
 
