@@ -61,8 +61,11 @@ def _half_cotangent(context: Context, step: Step) -> Sequence[Step]:
     # Only a stream that is normalised: in one that takes many small steps, rounding would swallow them.
     is_stream = result in residual_sums(context.written) and result in norm_inputs(context.written)
     is_stream = is_stream and all(context.facts.of(x).activation for x in step.invars)
+    # Not a batch norm, whose gradient XLA computes again in each of its two passes, and does not store.
     ends_norm = any(
-        is_deviation(graph, found["scale"]) and size(found["bias"]) < size(result)
+        is_deviation(graph, found["scale"])
+        and size(found["bias"]) < size(result)
+        and found["scale"].aval.shape[:1] == result.aval.shape[:1]
         for found in matches(graph, result, ("add", ("mul", "x", "scale"), "bias"))
     )
     is_activated = ends_norm and any(r.primitive.name in ("logistic", "mul") for r in graph.consumers(result))

@@ -6,7 +6,7 @@ Beside the kernel's own operands, any of these may be given, laid out like the s
     sink        A score that takes its share of the softmax and has no value.
     masked      The fully masked rows, with the `ties` and the `gate` of `masked_rows`.
     shrink      For an example that is all padding, the tiny factor by which its queries were multiplied. The kernel
-                then weighs its keys alike, and the gradients are scaled back.
+                then weighs its keys alike. The queries' tangent is not shrunk, and the keys' gradient is scaled back.
 """
 
 import dataclasses
@@ -27,6 +27,7 @@ from mpjax._transform.ops.attention.layout import (
     scores_of,
     summed_like,
 )
+from mpjax._transform.ops.halves import differentiated_as
 from mpjax._transform.ops.kernel import Arrays
 
 
@@ -48,13 +49,15 @@ class FusedAttention:
     def reference(self, operands: Arrays) -> Arrays:
         """The output, from all the scores at once."""
         q, k, v = (operands[name] for name in "qkv")
+        if "shrink" in operands:
+            q = differentiated_as(q, q / like_queries(operands["shrink"]).astype(q.dtype))
         scores, keys = scores_of(q, k) * self.config.scale, k.shape[-3]
         visible = flash.along(-1, keys, q.ndim) < operands.get("lengths", keys)
         if self.config.causal:
             visible &= flash.band(self.config, flash.along(-2, q.shape[-4], q.ndim), keys)
         no_value = scores - jax.lax.stop_gradient(scores)
         if "shrink" in operands:
-            scores = jnp.where(operands["shrink"] < 1, no_value / operands["shrink"], scores)
+            scores = jnp.where(operands["shrink"] < 1, no_value, scores)
         if "masked" in operands:
             scores = jnp.where(operands["masked"], jnp.where(operands.get("gate", self.gated), no_value, 0), scores)
             visible = jnp.where(operands["masked"], operands.get("ties", True), visible)
@@ -97,13 +100,7 @@ class FusedAttention:
             found = run(**given | {"bias": _dropping(operands), "out": jnp.zeros_like(out)})
             found["bias"] = summed_like(found["bias"], operands["bias"]) if of_bias else None
             if "mean key" in saved:
-                factor = (
-                    like_queries(jnp.where(operands.get("masked", False), 0, row_dots(pull, out))) * -self.config.scale
-                )
-                dk = transposed.over_queries(
-                    self.config, operands, saved["normaliser"], factor * given["q"].astype(jnp.float32)
-                )
-                second = {"q": factor * saved["mean key"].astype(jnp.float32), "k": dk}
+                second = self._without_values(operands, saved, row_dots(pull, out))
             else:
                 second = run(**given | {"v": jnp.zeros_like(operands["v"])})
             found = _plus(found, {name: x for name, x in second.items() if name != "v"})
@@ -113,11 +110,7 @@ class FusedAttention:
             share = jnp.exp(operands["sink"] - saved["normaliser"])
             found["sink"] = summed_like(-share * row_dots(pull, out), operands["sink"])
         if "shrink" in operands:
-            shrink = operands["shrink"]
-            found |= {
-                "q": found["q"].astype(jnp.float32) / like_queries(shrink),
-                "k": found["k"].astype(jnp.float32) / like_keys(shrink),
-            }
+            found["k"] = found["k"].astype(jnp.float32) / like_keys(operands["shrink"])
         if "masked" not in operands:
             return found
 
@@ -129,6 +122,15 @@ class FusedAttention:
             return with_masked_rows(found)
         matters = (operands["masked"] & (row_dots(pull, pull) != 0)).any()
         return jax.lax.cond(matters, with_masked_rows, lambda x: x, {n: x for n, x in found.items() if x is not None})
+
+    def _without_values(self, operands: Arrays, saved: Arrays, means: Any) -> Arrays:
+        """What a backward call on values of zero would give, from each row's `pull @ out` and one forward call."""
+        factor = like_queries(jnp.where(operands.get("masked", False), 0, means)) * -self.config.scale
+        terms = factor * operands["q"].astype(jnp.float32)
+        return {
+            "q": factor * saved["mean key"].astype(jnp.float32),
+            "k": transposed.over_queries(self.config, operands, saved["normaliser"], terms),
+        }
 
 
 def _kernel_operands(operands: Arrays) -> Arrays:

@@ -16,6 +16,7 @@ from mpjax._transform.ops.attention.blocked import BlockedAttention
 from mpjax._transform.ops.attention.fused import FusedAttention
 from mpjax._transform.ops.attention.layout import SHRINK, floor, like_keys, like_queries, like_scores, padded, row_dots
 from mpjax._transform.ops.attention.terms import Term, replay
+from mpjax._transform.ops.halves import differentiated_as
 from mpjax._transform.ops.kernel import Arrays
 from mpjax._transform.rules.attention.masks import Mask, final_offsets
 
@@ -223,13 +224,16 @@ class _Rows:
             k, q = keys.without_junk(k, self._counts, limit), keys.without_junk(q, like_queries(~self._masked), limit)
         else:
             k = jnp.where(self._counts, k, 0)
-            q = jnp.where(like_queries(self._masked), 0, q) if attention.mask.may_hide_rows else q
+            if attention.mask.may_hide_rows:  # the kernel gives those rows no gradient, so no pass need zero it
+                q = differentiated_as(q, jnp.where(like_queries(self._masked), 0, q))
         if attention.mixed and "bias" in self.operands:
             shown = self.operands["bias"] > floor(attention.half)
             is_nan = jnp.moveaxis(jnp.isnan(k).any(-1), -2, -1)[..., None, None, :]
             self._poisoned += jnp.where((shown & is_nan & ~self._masked).any(-1, keepdims=True), jnp.nan, 0)
             k = keys.hideable(k, q, attention.scale, attention.half)
-        q = q if self._shrink is None else q * like_queries(self._shrink)
+        if self._shrink is not None:
+            shrunk = q * like_queries(self._shrink)
+            q = differentiated_as(q, shrunk) if attention.mask.gated else shrunk
         return q, k, keys.without_junk(v, self._counts, _largest(attention.half))
 
     def finished(self, out: Any) -> jax.Array:
