@@ -11,7 +11,7 @@ import pytest
 
 import mpjax
 from tests.transform import helpers
-from tests.transform.generators.contract import derivatives
+from tests.transform.generators.contract import derivatives, plain_casts
 from tests.transform.helpers import normal
 
 
@@ -150,6 +150,23 @@ def test_keys_and_values_that_share_an_offset(offset):
     arrays = {name: normal(i, 2, 128, 64) + offset * (name != "q") for i, name in enumerate("qkv")}
     assert gradient_error(loss, arrays) < helpers.TOLERANCE["bf16"]
     assert gradient_error(loss, arrays, policy=mpjax.Policy(disable="centring")) > 0.03
+
+
+@pytest.mark.parametrize(("causal", "offset"), [(False, 0), (True, 0), (False, 1), (False, 10)])
+def test_centring_costs_no_accuracy_where_many_keys_are_averaged(causal, offset):
+    """A centre that the values do not share would be far larger than their average, and take its digits."""
+
+    def attend(p):
+        scores = p["q"] @ p["k"].swapaxes(1, 2) / 8
+        return jax.nn.softmax(jnp.where(np.tri(1024, dtype=bool), scores, -1e9) if causal else scores) @ p["v"]
+
+    arrays = {name: normal(i, 2, 1024, 64) + offset * (name != "q") for i, name in enumerate("qkv")}
+    exact, plain, found = (
+        derivatives(f, 1)(arrays) for f in (attend, plain_casts(attend, "bf16"), mpjax.autocast(attend))
+    )
+    for name in ("value", "gradient"):
+        for true, cast, got in zip(*(jax.tree.leaves(run[name]) for run in (exact, plain, found))):
+            assert error(got, true) < error(cast, true), name
 
 
 def scanned_attention(p):

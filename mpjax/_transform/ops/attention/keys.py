@@ -14,14 +14,17 @@ from mpjax._transform.ops.halves import differentiated_as
 _SAMPLES = 16
 # The centre is the mean of two keys, but at most this many times the smaller, in case the other is an outlier.
 _NEAR = 1.25
+# They share something if, by weight, their signs agree this many times as often as not.
+_AGREEMENT = 3.0
 
 
-def centre_of(x: Any, seen: Any, half: Any, *, every: bool = False) -> jax.Array:
+def centre_of(x: Any, seen: Any, half: Any, *, every: bool = False, alike: bool = False) -> jax.Array:
     """What the keys or values share. Left in, it costs them their digits, and the queries' gradient far more.
 
     It is what the first two that are `seen` have in common: one alone may be an outlier, and later ones must not
-    reach earlier rows under a causal mask. It is zero if it would make a sample of the others, or with `every` any
-    of them, more than twice as large.
+    reach earlier rows under a causal mask. It is zero if they have little in common, or if it would make a sample of
+    the others, or with `every` any of them, more than twice as large. If all rows see the keys `alike`, the sample
+    gives a closer one.
     """
     x, keys = jax.lax.stop_gradient(x), x.shape[-3]
     if seen is None:
@@ -35,7 +38,15 @@ def centre_of(x: Any, seen: Any, half: Any, *, every: bool = False) -> jax.Array
         leading = sample = jnp.where(total > 0, jnp.take_along_axis(x, places, -3, mode="clip"), 0)
     first, second = leading[..., :1, :, :], leading[..., 1:2, :, :]
     size = jnp.fmin(abs(first + second) / 2, _NEAR * jnp.fmin(abs(first), abs(second)))
-    centre = jnp.where(jnp.sign(first) == jnp.sign(second), jnp.sign(first) * size, 0)
+    agrees, weight = jnp.sign(first) == jnp.sign(second), jnp.fmin(abs(first), abs(second)) ** 2
+    centre = jnp.where(agrees, jnp.sign(first) * size, 0)
+    # Two unrelated keys agree in half their signs. Such a centre would be far larger than an average of many keys.
+    is_shared = jnp.where(agrees, weight, -_AGREEMENT * weight).sum(-1, keepdims=True) > 0
+    if alike:  # by these weights an outlier counts for little
+        sizes = abs(sample).sum(-1, keepdims=True)
+        weights = jnp.where(sizes > 0, sizes**-2, 0)
+        centre = (weights * sample).sum(-3, keepdims=True) / weights.sum(-3, keepdims=True)
+    centre = jnp.where(is_shared, centre, 0)
     others = (x if seen is None else jnp.where(seen, x, 0)) if every else sample
     return if_harmless(centre, others, half, -3, -1)
 

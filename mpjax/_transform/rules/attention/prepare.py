@@ -1,6 +1,7 @@
 """Turns a recognised attention's arrays into the operands of a kernel, and its output back."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -128,7 +129,9 @@ class Attention:
         operands, seen = (rows.operands, rows.seen) if rows else ({}, None)
         if self.dropout:
             operands["kept"] = replay(self.formula, self.dropout, inputs, 1.0)[1]
-        shared = keys.centre_of(k, seen, half, every=self.mixed) if self.centres else jnp.zeros_like(k[..., :1, :, :])
+        alike = not mask.causal and "bias" not in operands
+        centre_of = functools.partial(keys.centre_of, seen=seen, half=half, every=self.mixed, alike=alike)
+        shared = centre_of(k) if self.centres else jnp.zeros_like(k[..., :1, :, :])
         if rows and mask.gated and mask.ungated:
             shared = jnp.where(rows.partly_replaced, 0, shared)
         if self.sink is not None:
@@ -136,7 +139,7 @@ class Attention:
             operands["sink"] = sink - rows.top if rows else sink
         # The values' centre can be added back only if the weights sum to one.
         has_centre = self.centres and not self.dropout and self.sink is None
-        centre = keys.centre_of(v, seen, half, every=self.mixed) if has_centre else None
+        centre = centre_of(v) if has_centre else None
         k, v, width = k - shared, v if centre is None else v - centre, v.shape[-1]
         if rows:
             q, k, v = rows.made_safe(q, k, v)
