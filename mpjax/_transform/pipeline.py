@@ -16,7 +16,7 @@ from mpjax._transform.ir import nested
 from mpjax._transform.ir.flatten import step_contents
 from mpjax._transform.ir.graph import Graph
 from mpjax._transform.ir.primitives import PRODUCTS
-from mpjax._transform.rules import copies, epilogues, norms, pooling
+from mpjax._transform.rules import copies, epilogues, loops, norms, pooling
 from mpjax._transform.rules.attention.pattern import ATTENTION
 from mpjax._transform.rules.driver import apply_rules
 from mpjax._transform.rules.experts import EXPERTS
@@ -91,6 +91,7 @@ def make_plan(graph: Graph, site: Site) -> Plan:
     rounds = any(decision.rounding for decision in decisions.values())
     rules = RULES if rounds else KERNELS if decisions else ()
     rewritten, misses = apply_rules(Context(decided, graph, origins, site.policy), rules)
+    rewritten = loops.with_half_carries(rewritten, graph, site) if rounds else rewritten
     return Plan(rewritten, site, children, misses, settings.storage_of(rewritten, site))
 
 

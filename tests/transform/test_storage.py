@@ -6,6 +6,7 @@ import pytest
 from jax import lax
 
 import mpjax
+from mpjax._transform.ir.flatten import flatten
 from mpjax._transform.rules.pooling import indexed_max_pool
 from tests.transform.helpers import HALVES, assert_matches_float32, error, normal, products, saved_bytes, tuned
 
@@ -48,6 +49,17 @@ def test_the_input_of_a_norm_is_packed_in_other_spellings(norm):
         < saved_bytes(mpjax.autocast(loss, mpjax.Policy(disable="packing")), W, X) - X.size * 2
     )
     assert_matches_float32(loss, W, X)
+
+
+@pytest.mark.parametrize(("blocks", "carried"), [(1, jnp.float32), (2, jnp.bfloat16)])
+def test_a_scan_carries_a_cotangent_in_half_only_if_its_body_rounds_it(blocks, carried):
+    def loss(ws, x):
+        return scanned(ws, x, lambda x, w: block(block(x, w), w.T) if blocks == 2 else block(x, w))
+
+    traced = flatten(jax.make_jaxpr(mpjax.grad(loss, argnums=(0, 1)))(W, X))
+    backward = [step for step in traced.steps if step.primitive.name == "scan"][-1]
+    assert (backward.outvars[0].aval.shape, backward.outvars[0].aval.dtype) == (X.shape, carried)
+    assert_matches_float32(loss, W / 2, X, argnums=(0, 1))
 
 
 def test_a_users_checkpoint_is_respected():

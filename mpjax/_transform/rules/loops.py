@@ -1,4 +1,4 @@
-"""Moves work on a scan's weights out of the loop, where XLA would repeat it or cannot fold it."""
+"""Rewrites that span a scan's rounds: work on its weights moves out of the loop, and a cotangent passes in half."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from mpjax._transform.analysis.facts import Fact
+from mpjax._transform.analysis.streams import norm_inputs
 from mpjax._transform.ir.axes import only_moves_axes
 from mpjax._transform.ir.graph import Graph, Rewrite, Step, evaluate, variables
 from mpjax._transform.ir.subsets import pick
-from mpjax._transform.ops.halves import differentiated_as
-from mpjax._transform.rules.plan import Plan
+from mpjax._transform.ops.halves import differentiated_as, half_cotangent
+from mpjax._transform.rules.norms import HALF_COTANGENT
+from mpjax._transform.rules.plan import Plan, Site
 from mpjax._transform.rules.precision import rounding_of
 
 
@@ -42,6 +44,27 @@ def hoisted_scan(eqn: Step, plan: Plan, emit: Callable[..., Any], args: Sequence
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     carry, ys = jax.lax.scan(body, list(args[fixed:sliced]), [*args[sliced:], *narrow], **options)
     return [*carry, *ys]
+
+
+def with_half_carries(graph: Graph, written: Graph, site: Site) -> Graph:
+    """A scan's body in which a normalised stream's cotangent is rounded between rounds, as it is inside one.
+
+    It stays float32 if the body does not round it, since a solver's many small steps would be swallowed.
+    """
+    inputs, outputs, before, after = list(graph.inputs), list(graph.outputs), [], []
+
+    def rounding(x: Var, result: Var, like: Step) -> Step:
+        return Rewrite(lambda x: [half_cotangent(site.policy.half, x)], [x], [result], like.source_info, like.ctx)
+
+    for i in range(site.carried or 0):
+        first, last = graph.inputs[site.fixed + i], graph.outputs[i]
+        step = graph.producer(last, "add")
+        rules = [getattr(graph.producer(x), "rule", "") for x in step.invars] if step else []
+        if step and HALF_COTANGENT.name in rules and first in norm_inputs(written):
+            inputs[site.fixed + i], outputs[i] = Var(first.aval), Var(last.aval)
+            before.append(rounding(inputs[site.fixed + i], first, step))
+            after.append(rounding(last, outputs[i], step))
+    return Graph(inputs, [*before, *graph.steps, *after], outputs, graph.constants) if before else graph
 
 
 def _joined_weights(graph: Graph, fixed: int) -> Graph:

@@ -24,8 +24,8 @@ from mpjax._transform.storage.sizes import Shares, size_text
 SEED = "mpjax.seed"
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:(%)|(?:([kmgt])(i)?)?(?:b|bytes?)?)")
-# XLA's buffers do not pack perfectly, and it copies some. Gradients, and all others, count this many times.
-_GRADIENT_SLACK, _SLACK = 1.01, 1.06
+# XLA's buffers do not pack perfectly, and it copies some. All but the gradients count this many times.
+_SLACK = 1.06
 # Prices of a kept byte, in the time of moving one. At the usual one, most matmuls are worth repeating. At a higher
 # one a whole loss or scan is, whose own work may then set the peak.
 _CHEAPEST, _USUAL, _OTHERS = 0.25, 48.0, (12.0, 192.0, 1024.0)
@@ -236,10 +236,7 @@ class Search:
         else:
             parts = budget.resident | {"new state": sum(budget.results), "gradients": 0}
             buffers = outside_results(buffers, [(nbytes, 2**61) for nbytes in budget.results])
-        padded = [
-            dataclasses.replace(x, nbytes=round(x.nbytes * (_GRADIENT_SLACK if x in gradients else _SLACK)))
-            for x in buffers
-        ]
+        padded = [x if x in gradients else dataclasses.replace(x, nbytes=round(x.nbytes * _SLACK)) for x in buffers]
         total, when = busiest(padded)
         live = [buffer for buffer in buffers if buffer.born <= when <= buffer.last]
         made = sum(buffer.nbytes for buffer in live if buffer in gradients)

@@ -17,6 +17,7 @@ from mpjax._transform.ir.graph import Graph, Step, evaluate, renamed, variables
 from mpjax._transform.ir.loop import Loop
 from mpjax._transform.ir.primitives import LAYOUT
 from mpjax._transform.storage.budget import NO_LIMIT, SEED, Budget, Search, fitted
+from mpjax._transform.storage.carries import with_narrow_carries
 from mpjax._transform.storage.in_place import with_updates
 
 
@@ -38,7 +39,10 @@ def scheduled_gradient(
     def search() -> Search:
         return Search(_opened(traced, updates), len(arrays), budget)
 
-    graph = fitted(search, budget) or (_updated(nested.inlined(traced, _is_spent), {}) if updates else traced)
+    def fastest() -> Graph:
+        return with_narrow_carries(_updated(nested.inlined(traced, _is_spent), {})) if updates else traced
+
+    graph = fitted(search, budget) or fastest()
     return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(graph, arrays))
 
 
@@ -76,7 +80,7 @@ def _opened(graph: Graph, updates: bool) -> Graph:
             step = dataclasses.replace(loop, body=_opened(loop.body, updates))
         steps.append(step)
     graph = dataclasses.replace(graph, steps=steps)
-    return _updated(graph, {}) if updates else graph
+    return with_narrow_carries(_updated(graph, {})) if updates else graph
 
 
 def _merged(graph: Graph) -> list[Step]:
