@@ -84,6 +84,11 @@ def with_bodies(eqn: Any, closed: Sequence[Any]) -> Any:
     return eqn.replace(params=eqn.params | changes)
 
 
+def is_spent(step: Step) -> bool:
+    """Whether `step` is a checkpoint that has done its work, and compiles to its body alone."""
+    return step.primitive.name == "remat2" and step.params["differentiated"] and step.params["prevent_cse"] is False
+
+
 def inlined(graph: Graph, is_wanted: Callable[[Step], bool]) -> Graph:
     """`graph` with the body of each wanted call in that call's place, at any depth."""
     if not any(map(is_wanted, graph.steps)):

@@ -6,6 +6,7 @@ from jax.extend.core import Var
 
 from mpjax._base.dtypes import HALVES
 from mpjax._base.internals import has_side_effects
+from mpjax._transform.ir import nested
 from mpjax._transform.ir.graph import Graph, Step
 from mpjax._transform.ir.loop import Loop
 
@@ -20,7 +21,7 @@ def with_narrow_carries(graph: Graph) -> Graph:
 
 
 def _narrowed(loop: Loop) -> list[Step]:
-    body, before, inside, after = loop.body, [], [], []
+    body, before, inside, after = nested.inlined(loop.body, nested.is_spent), [], [], []
     invars, outvars, inputs, outputs = map(list, (loop.invars, loop.outvars, body.inputs, body.outputs))
     for i, j in enumerate(range(loop.fixed, loop.fixed + loop.carried)):
         widening, reader = body.producer(outputs[i], "convert_element_type"), body.only_consumer(inputs[j])

@@ -40,15 +40,10 @@ def scheduled_gradient(
         return Search(_opened(traced, updates), len(arrays), budget)
 
     def fastest() -> Graph:
-        return with_narrow_carries(_updated(nested.inlined(traced, _is_spent), {})) if updates else traced
+        return with_narrow_carries(_updated(nested.inlined(traced, nested.is_spent), {})) if updates else traced
 
     graph = fitted(search, budget) or fastest()
     return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(graph, arrays))
-
-
-def _is_spent(step: Step) -> bool:
-    """Whether `step` is a checkpoint that has done its work, and compiles to its body alone."""
-    return step.primitive.name == "remat2" and step.params["differentiated"] and step.params["prevent_cse"] is False
 
 
 def _updated(graph: Graph, done: dict[Any, Any]) -> Graph:
@@ -59,7 +54,7 @@ def _updated(graph: Graph, done: dict[Any, Any]) -> Graph:
             return step
         (body,) = nested.bodies(step)
         if body.jaxpr not in done:
-            before = nested.inlined(body.graph, _is_spent)
+            before = nested.inlined(body.graph, nested.is_spent)
             after = _updated(before, done)
             run = functools.partial(evaluate, after)
             done[body.jaxpr] = None if after is before else jax.make_jaxpr(run)([x.aval for x in after.inputs])
@@ -72,7 +67,7 @@ def _updated(graph: Graph, done: dict[Any, Any]) -> Graph:
 
 def _opened(graph: Graph, updates: bool) -> Graph:
     """`graph` as XLA will see it: calls inlined, equal casts merged, and rebuilt values next to their first use."""
-    graph = nested.inlined(graph, lambda step: _is_spent(step) or is_plain_call(step))
+    graph = nested.inlined(graph, lambda step: nested.is_spent(step) or is_plain_call(step))
     steps = []
     for step in _lazily(_merged(graph)):
         if step.primitive.name == "scan" and not has_side_effects(step):
