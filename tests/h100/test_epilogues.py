@@ -32,7 +32,8 @@ def test_training(name, policy):
     passes = [
         k for k in plan.kernels if k.kind == "memory" and any(dims[-1:] == (4 * width,) for _, dims in k.op.shapes)
     ]
-    assert sum(k.bytes >= 2 * hidden for k in passes) == 2  # the activation, and the sum for the bias's gradient
+    # The sum for the bias's gradient, and the activation unless it is a ReLU, which runs in the matmul.
+    assert sum(k.bytes >= 2 * hidden for k in passes) == (1 if name == "relu" else 2)
     assert not any(dtype == "f32" and math.prod(dims) == hidden for k in plan.kernels for dtype, dims in k.op.shapes)
 
 
