@@ -82,6 +82,7 @@ class FusedAttention:
                 and transposed.gains(self.config, given["q"], given["k"])
             ):
                 saved["mean key"] = out
+            operands, normaliser = _mask_after(operands, normaliser)
             out, own = flash.forward(self.config, **given | {"bias": _dropping(operands)})
         if own is not normaliser:
             out = (out.astype(jnp.float32) * like_queries(jnp.exp(own - normaliser))).astype(half)
@@ -93,6 +94,7 @@ class FusedAttention:
     def backward(self, wanted: tuple[str, ...], operands: Arrays, results: Arrays, saved: Any, pulls: Arrays) -> Arrays:
         """The gradients."""
         out, pull, of_bias = results["out"], pulls["out"], "bias" in wanted
+        operands, pull = _mask_after(operands, pull)
         run = functools.partial(flash.backward, self.config._replace(bias_gradient=of_bias))
         given = _kernel_operands(operands) | {"out": out, "pull": pull, "normaliser": saved["normaliser"]}
         if "kept" in operands:
@@ -135,6 +137,14 @@ class FusedAttention:
 
 def _kernel_operands(operands: Arrays) -> Arrays:
     return {name: operands.get(name) for name in ("q", "k", "v", "bias", "lengths")}
+
+
+def _mask_after(operands: Arrays, x: Any) -> tuple[Arrays, Any]:
+    """Holds a dropout mask for each head back until `x` is known. XLA would make all layers' biases at once."""
+    if "kept" not in operands or operands["kept"].shape[-4:-2] == (1, 1):
+        return operands, x
+    kept, x = jax.lax.optimization_barrier((operands["kept"], x))
+    return operands | {"kept": kept}, x
 
 
 def _dropping(operands: Arrays) -> jax.Array:
