@@ -78,7 +78,7 @@ def _in_few_kernels(*leaves: jax.Array) -> jax.Array:
     """One kernel for each large leaf, and a handful for all the rest."""
     small = [leaf.astype(jnp.float32) for leaf in leaves if leaf.size <= _SMALL]
     sums = [_sum_squares(_join(part)) for part in chunks(small, _OPERANDS)]
-    # XLA would otherwise sum a frozen weight's gradient of zeros while it compiles, which takes minutes.
+    # XLA would otherwise sum a frozen weight's gradient of zeros while it compiles, which is very slow.
     shrink = lax.optimization_barrier(jnp.float32(_SHRINK))
     return _total(sums + [_by_rows(leaf, shrink) for leaf in leaves if leaf.size > _SMALL])
 

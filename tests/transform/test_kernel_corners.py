@@ -193,3 +193,21 @@ def test_a_second_derivative_through_a_scan(fun, shapes):
     params = {name: normal(i, *shape, scale=0.5) for i, (name, shape) in enumerate(shapes.items())}
     assert helpers.fusions(fun, params)
     assert error(derivatives(mpjax.autocast(fun), 2)(params), derivatives(fun, 2)(params)) < helpers.TOLERANCE["bf16"]
+
+
+@pytest.mark.parametrize(("name", "junk", "policy"), [("v", 1e6, "f16"), ("q", np.nan, "bf16")])
+def test_the_tangent_of_junk_reaches_no_result(name, junk, policy):
+    """The last four keys are padding, and so is the whole second example."""
+    real = jnp.arange(12) < jnp.array([8, 0])[:, None]
+
+    def attend(p, real):
+        scores = jnp.where(real[:, None], p["q"] @ p["k"].swapaxes(1, 2) / 4, -1e9)
+        return jax.nn.softmax(scores) @ p["v"]
+
+    arrays = {name: normal(i, 2, 12, 16) for i, name in enumerate("qkv")}
+    arrays[name] = arrays[name].at[np.s_[0, 8:] if name == "v" else 1].set(junk)
+    found, expected = (
+        jax.jit(lambda p, real, fun=fun: jax.jvp(lambda p: fun(p, real), (p,), (p,)))(arrays, real)
+        for fun in (mpjax.autocast(attend, policy), attend)
+    )
+    assert error(found, expected) < helpers.TOLERANCE[policy]

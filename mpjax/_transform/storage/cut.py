@@ -16,7 +16,7 @@ from mpjax._transform.storage.sizes import whole_bytes
 _SOURCE, _SINK = 0, 1
 _UNCUTTABLE = 2**30
 _PACKED = 0.55  # half the bytes, but a value that is half already is better
-_SMALL = 64
+_SMALL = 64  # a statistic is at least this many times smaller than the largest value that is needed
 _RESOLUTION = 2**28  # the solver counts in int32
 
 

@@ -51,12 +51,14 @@ def centre_of(x: Any, seen: Any, half: Any, *, every: bool = False, alike: bool 
     return if_harmless(centre, others, half, -3, -1)
 
 
-def without_junk(x: Any, counts: Any, limit: float) -> jax.Array:
+def without_junk(x: Any, counts: Any, limit: float, half: Any) -> jax.Array:
     """`x` with zeros for NaN and for what is beyond `limit`, in the rows for which `counts` does not hold.
 
-    Its derivative is that of `x`, as in float32, so the backward pass needs no record of what was replaced.
+    Its derivative is that of `x`, as in float32, so the backward pass needs no record of what was replaced. Not in
+    float16, where the junk's tangent would overflow as the junk does.
     """
-    return differentiated_as(x, jnp.where(counts | (abs(x) < limit), x, 0))
+    cleaned = jnp.where(counts | (abs(x) < limit), x, 0)
+    return cleaned if half == jnp.float16 else differentiated_as(x, cleaned)
 
 
 def junk_limit(half: Any) -> float:

@@ -98,8 +98,10 @@ class Attention:
             seen = _for_keys(live & (offsets - top > _NEGLIGIBLE), k)
             gate = jnp.broadcast_to(gate, offsets.shape)
             k, q = jnp.where(_for_keys(gate, k), k, 0), jnp.where(like_queries(gate.any(-1, keepdims=True)), q, 0)
-            k = keys.without_junk(k, _for_keys(live & (offsets - top > -HIDES / 2), k), keys.junk_limit(self.half))
-            v = keys.without_junk(v, seen, _largest(self.half))
+            k = keys.without_junk(
+                k, _for_keys(live & (offsets - top > -HIDES / 2), k), keys.junk_limit(self.half), self.half
+            )
+            v = keys.without_junk(v, seen, _largest(self.half), self.half)
         margin = _F16_MARGIN if self.half == jnp.float16 else 1.0
         needed = self.formula.needs([term.op for term in (*blocked.on_scores, *blocked.on_weights) if term.op >= 0])
         q, operands = q * (self.scale / margin), {str(op): x for op, x in inputs.items() if op in needed}
@@ -224,11 +226,14 @@ class _Rows:
         attention, limit = self._attention, keys.junk_limit(self._attention.half)
         if attention.mask.gated:
             k = k if self._ungated_keys is None else jnp.where(self._ungated_keys, k, 0)
-            k, q = keys.without_junk(k, self._counts, limit), keys.without_junk(q, like_queries(~self._masked), limit)
+            k = keys.without_junk(k, self._counts, limit, attention.half)
+            q = keys.without_junk(q, like_queries(~self._masked), limit, attention.half)
         else:
             k = jnp.where(self._counts, k, 0)
-            if attention.mask.may_hide_rows:  # the kernel gives those rows no gradient, so no pass need zero it
-                q = differentiated_as(q, jnp.where(like_queries(self._masked), 0, q))
+            if attention.mask.may_hide_rows:
+                # The kernel gives masked rows no derivative, so no pass need zero it. It is not told of shrunk ones.
+                cleaned = jnp.where(like_queries(self._masked), 0, q)
+                q = differentiated_as(q, cleaned) if self._shrink is None else cleaned
         if attention.mixed and "bias" in self.operands:
             shown = self.operands["bias"] > floor(attention.half)
             is_nan = jnp.moveaxis(jnp.isnan(k).any(-1), -2, -1)[..., None, None, :]
@@ -237,7 +242,7 @@ class _Rows:
         if self._shrink is not None:
             shrunk = q * like_queries(self._shrink)
             q = differentiated_as(q, shrunk) if attention.mask.gated else shrunk
-        return q, k, keys.without_junk(v, self._counts, _largest(attention.half))
+        return q, k, keys.without_junk(v, self._counts, _largest(attention.half), attention.half)
 
     def finished(self, out: Any) -> jax.Array:
         """The program's output, from the kernel's."""
